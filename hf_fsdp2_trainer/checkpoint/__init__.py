@@ -1,0 +1,1 @@
+"""Weights on disk: loading, checkpoints and export."""

@@ -1,0 +1,105 @@
+"""What the data package hands to the trainer, and what it asks of a vision model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+import numpy as np
+
+IGNORE = -100
+"""The label of a position that is not learned."""
+
+MediaKind = Literal["image", "video"]
+
+
+class BadRow(ValueError):
+    """A row can't be used. The message says what is wrong; whoever catches it knows where."""
+
+
+@dataclass(frozen=True)
+class Media:
+    """One image or video, not decoded."""
+
+    kind: MediaKind
+    source: str | bytes | tuple[str | bytes, ...]
+    """An absolute path or an encoded file. A tuple is a video given as its frames."""
+    name: str
+    """What to call it in a message."""
+
+
+@dataclass(frozen=True)
+class Example:
+    """One row, tokenised."""
+
+    input_ids: np.ndarray
+    labels: np.ndarray
+    """As long as `input_ids`, not shifted, `IGNORE` where not learned."""
+    media: tuple[Media, ...]
+    where: str
+    """Such as `train.jsonl, line 812`."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One row up to its last answer, ready for `generate`."""
+
+    input_ids: np.ndarray
+    media: tuple[Media, ...]
+    where: str
+    question: str
+    """The last user turn."""
+    references: tuple[str, ...]
+    """Every answer that the row accepts."""
+
+
+class MediaCodec(Protocol):
+    """How one vision model wants its images and videos. Picklable, for loader workers."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes whenever `expand` could answer differently."""
+
+    def placeholder(self, kind: MediaKind) -> str:
+        """The special token that the chat template writes once for each image or video."""
+
+    def expand(self, media: Media) -> tuple[str, int]:
+        """The text that replaces the placeholder, and the patches that the vision tower will see.
+
+        Reads the file's header alone, and raises `BadRow`.
+        """
+
+    def decode(self, input_ids: np.ndarray, media: Sequence[Media]) -> dict[str, Any]:
+        """One example's pixels and positions. Raises `BadRow`."""
+
+    def collate(self, decoded: Sequence[dict[str, Any]], *, packed: bool) -> dict[str, Any]:
+        """The model's arguments, `input_ids` aside, for examples that are joined into one row.
+
+        Without `packed` there is one example, and the model works out the positions itself.
+        """
+
+
+class Examples(Protocol):
+    """Tokenised rows in file order, memory-mapped. Cheap to pickle."""
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """Tokens in each example."""
+
+    @property
+    def label_counts(self) -> np.ndarray:
+        """Labels in each example, its first position aside. Never 0."""
+
+    @property
+    def patches(self) -> np.ndarray:
+        """What the vision tower sees of each example."""
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the content: the same on any machine, wherever the files lie."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Example: ...
+
+    def prompt(self, index: int) -> Prompt | None:
+        """For evaluation data. None for a row that has no prompt, such as plain text."""

@@ -1,0 +1,1 @@
+"""Building models, LoRA, attention and the loss."""

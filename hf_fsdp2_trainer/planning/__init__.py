@@ -1,0 +1,1 @@
+"""Dry runs of the trainer, on fake tensors."""

@@ -1,0 +1,100 @@
+"""Agreement between ranks, on the host. Everything here also works with no process group."""
+
+import functools
+import pickle
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+# Downloads and tokenising take as long as they take. A rank that dies closes its sockets, which ends the wait.
+_PATIENCE = timedelta(days=7)
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+@functools.lru_cache(maxsize=1)
+def _host_group_of(world: Any) -> dist.ProcessGroup:
+    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+
+def host_group() -> dist.ProcessGroup:
+    """A gloo group of all ranks, for the main thread. Using it never waits for the device."""
+    return _host_group_of(dist.group.WORLD)
+
+
+def _alone() -> bool:
+    return world_size() == 1 or dist.get_backend() == "fake"
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, on every rank."""
+    if _alone():
+        return [value]
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value, group=host_group())
+    return values
+
+
+def total(numbers: Sequence[float]) -> list[float]:
+    return _reduce(numbers, dist.ReduceOp.SUM)
+
+
+def largest(numbers: Sequence[float]) -> list[float]:
+    return _reduce(numbers, dist.ReduceOp.MAX)
+
+
+def _reduce(numbers: Sequence[float], op: Any) -> list[float]:
+    if _alone():
+        return list(numbers)
+    tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+    dist.all_reduce(tensor, op, group=host_group())
+    return tensor.tolist()
+
+
+def barrier() -> None:
+    total([0])
+
+
+def _attempt(work: Callable[[], T], *, share: bool) -> tuple[T, list[T]]:
+    error: Exception | None = None
+    result: Any = None
+    try:
+        result = work()
+    except Exception as caught:
+        error = caught
+    outcomes = gather((result if share else None, _portable(error)))
+    if error is not None:
+        raise error
+    for _, theirs in outcomes:
+        if theirs is not None:
+            raise theirs
+    return result, [value for value, _ in outcomes]
+
+
+def _portable(error: Exception | None) -> Exception | None:
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"rank {rank()} failed: {type(error).__name__}: {error}")
+
+
+def together(work: Callable[[], T]) -> T:
+    """Run `work`, which has no collective in it, on every rank. If it raises on one, it raises on all."""
+    return _attempt(work, share=False)[0]
+
+
+def on_main(work: Callable[[], T]) -> T:
+    """Run `work` on rank 0. Every rank gets its result or its error."""
+    _, results = _attempt(lambda: work() if rank() == 0 else None, share=True)
+    return results[0]  # type: ignore[return-value]

@@ -1,0 +1,24 @@
+"""What the config classes share."""
+
+import os
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+STRICT_KEYS = ConfigDict(extra="forbid")
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Count = Annotated[int, Field(gt=0), BeforeValidator(_not_a_switch)]
+CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_not_a_switch)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_switch)]
+PathText = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]

@@ -1,0 +1,1 @@
+"""The mesh, FSDP units, recomputation and offload. Knows nothing of `Trainer`."""

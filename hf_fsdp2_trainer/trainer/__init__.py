@@ -1,0 +1,1 @@
+"""`FSDP2Trainer` and the parts of it that know of `transformers.Trainer`."""

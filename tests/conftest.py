@@ -1,0 +1,27 @@
+import os
+
+# Before torch is imported: ranks are forked from this process, and thread pools do not survive a fork.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_data_cache(tmp_path_factory):
+    os.environ["HF_ASSETS_CACHE"] = str(tmp_path_factory.mktemp("assets"))
+
+
+@pytest.fixture
+def gsm8k():
+    if not SHARED_DATA.is_dir():
+        pytest.skip("GSM8K is not beside the checkout")
+    return SHARED_DATA
