@@ -1,0 +1,75 @@
+"""Vision-language models. What is special to a family is in that family's file."""
+
+from importlib import import_module
+from typing import Any
+
+from ...data.config import DataConfig
+from ...data.types import MediaCodec
+from ...errors import UserError
+from .base import Family
+
+# By `config.model_type`. Imported on first use: a text run needs no image or video library.
+_FAMILIES = {
+    "qwen2_vl": ("qwen2_vl", "Qwen2VL"),
+    "qwen2_5_vl": ("qwen2_5_vl", "Qwen25VL"),
+    "qwen3_vl": ("qwen3_vl", "Qwen3VL"),
+    "idefics3": ("smolvlm", "SmolVLM"),
+    "smolvlm": ("smolvlm", "SmolVLM"),
+}
+
+
+def has_tower(config: Any) -> bool:
+    return getattr(config, "vision_config", None) is not None
+
+
+def family_of(config: Any) -> Family | None:
+    """None for a text model, and for a vision model that we don't know."""
+    if config.model_type not in _FAMILIES:
+        return None
+    module, name = _FAMILIES[config.model_type]
+    return getattr(import_module(f".{module}", __name__), name)(config)
+
+
+def _known_family(config: Any) -> Family:
+    family = family_of(config)
+    if family is None:
+        raise UserError(
+            f"model.name is a vision model of the type {config.model_type!r}, and recipes know how to give "
+            "images only to Qwen2-VL, Qwen2.5-VL, Qwen3-VL and SmolVLM.\n"
+            "Train it from Python, with your own dataset and collator."
+        )
+    return family
+
+
+def make_codec(config: Any, processor: Any, data_config: DataConfig) -> MediaCodec | None:
+    """None for a text model. Sets the pixel limits on `processor`, so that saving it keeps them."""
+    if not has_tower(config):
+        return None
+    family = _known_family(config)
+    if getattr(processor, "image_processor", None) is None:
+        raise UserError(
+            "The model takes images, but it came with a tokenizer and no image processor.\n"
+            "Put the base model's preprocessor_config.json in its folder, or, in Python, pass the "
+            "AutoProcessor as processing_class."
+        )
+    return family.codec(processor, data_config)
+
+
+def patch_cost(config: Any, *, frozen: bool = False) -> float:
+    """The tower's cost for one patch, in decoder tokens. A frozen tower has no backward pass."""
+    family = family_of(config)
+    if family is None:
+        return 0.0
+    text = config.get_text_config()
+    head = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+    attention = 2 * head * (text.num_attention_heads + text.num_key_value_heads)
+    per_token = text.num_hidden_layers * text.hidden_size * (attention + 3 * text.intermediate_size)
+    return family.work_per_patch() / per_token / (3 if frozen else 1)
+
+
+def worst_case(config: Any, data_config: DataConfig, tokens: int) -> dict[str, Any] | None:
+    """The heaviest packed micro-batch: all images, and, as a bound on the loss, all labels."""
+    if not has_tower(config):
+        return None
+    inputs = _known_family(config).worst_case(data_config, tokens)
+    return {**inputs, "labels": inputs["input_ids"].clone()}

@@ -1,0 +1,52 @@
+"""What a vision family tells the rest of the trainer."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...data.config import DataConfig
+from ...data.types import MediaCodec
+
+CHANGED = "its images or videos do not match its tokens. A file may have changed since the data was prepared."
+
+
+def room_for_media(data: DataConfig) -> int:
+    """Tokens that one image or video may take by default. The rest is for the question and the answer."""
+    return data.max_length * 3 // 4
+
+
+class Family(ABC):
+    """In the methods below, `body` is the module that holds the tower and the language model."""
+
+    tower: str
+    """The tower's name in the body."""
+    pixel_keys: tuple[str, ...]
+    """The arguments of the body that make it run the tower."""
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+    @abstractmethod
+    def codec(self, processor: Any, data: DataConfig) -> MediaCodec: ...
+
+    @abstractmethod
+    def encode(self, body: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+        """The body's `mm_encoder_outputs` for these arguments, from exactly one pass through the tower."""
+
+    @abstractmethod
+    def encode_nothing(self, body: Any, device: torch.device) -> dict[str, Any]:
+        """The same from the smallest image there is, with no rows kept but the graph attached."""
+
+    @abstractmethod
+    def image_modules(self, body: Any) -> list[nn.Module]:
+        """The tower and the projector."""
+
+    @abstractmethod
+    def work_per_patch(self) -> float:
+        """Multiplications in a forward pass."""
+
+    @abstractmethod
+    def worst_case(self, data: DataConfig, tokens: int) -> dict[str, Any]:
+        """Model inputs of `tokens` tokens, as many of them as possible from images."""

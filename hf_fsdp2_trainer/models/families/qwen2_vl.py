@@ -1,0 +1,134 @@
+"""Qwen2-VL, which the later Qwen families build on."""
+
+import math
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import MODEL_MAPPING
+from transformers.utils.generic import is_flash_attention_requested
+from transformers.vision_utils import get_vision_cu_seqlens
+
+from ...data.config import DataConfig
+from ...data.types import MediaCodec
+from .base import Family, room_for_media
+
+# Attention in the tower grows with the image. Costs are counted for one of about 450 x 450 pixels.
+TYPICAL_PATCHES = 1024
+
+INPUTS = {"image": ("pixel_values", "image_grid_thw"), "video": ("pixel_values_videos", "video_grid_thw")}
+
+
+class Qwen2VL(Family):
+    tower = "visual"
+    pixel_keys = ("pixel_values", "pixel_values_videos")
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.vision = config.vision_config
+        self.merge: int = self.vision.spatial_merge_size
+        self.patch_values = (
+            self.vision.in_channels * self.vision.temporal_patch_size * self.vision.patch_size**2
+        )
+        self.factor: int = self.vision.patch_size * self.merge
+        """Pixels along the side of one token."""
+
+    def codec(self, processor: Any, data: DataConfig) -> MediaCodec:
+        from .qwen_codec import QwenCodec
+
+        return QwenCodec(self, processor, data)
+
+    def token_types(self, input_ids: torch.Tensor) -> torch.Tensor:
+        return (input_ids == self.config.image_token_id).long() + 2 * (
+            input_ids == self.config.video_token_id
+        )
+
+    def positions(self, input_ids: torch.Tensor, grids: dict[str, Any]) -> torch.Tensor:
+        """`[4, 1, length]` for one example: its text positions, then the three M-RoPE axes."""
+        # The model's own code, which needs the config and no weights.
+        model = MODEL_MAPPING[type(self.config)]
+        stand_in = SimpleNamespace(
+            config=self.config, get_vision_position_ids=partial(model.get_vision_position_ids, None)
+        )
+        axes, _ = model.get_rope_index(stand_in, input_ids, self.token_types(input_ids), **grids)
+        return torch.cat([torch.arange(input_ids.shape[1]).view(1, 1, -1), axes])
+
+    def encode(self, body: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+        # The model would run the tower twice, and so gather its weights twice, for images and videos.
+        given = {kind: keys for kind, keys in INPUTS.items() if inputs.get(keys[0]) is not None}
+        pixels = [inputs[key] for key, _ in given.values()]
+        grids = [inputs[key] for _, key in given.values()]
+        grid = torch.cat(grids)
+        output = body.get_image_features(
+            torch.cat(pixels) if len(pixels) > 1 else pixels[0],
+            grid,
+            return_dict=True,
+            **({} if is_flash_attention_requested(self.vision) else self.boundaries(grid.cpu())),
+        )
+        shares = [slice(len(grids[0])), slice(len(grids[0]), None)]
+        return {
+            kind: self.select(output, lambda features, share=share: features[share])
+            for kind, share in zip(given, shares, strict=False)
+        }
+
+    def encode_nothing(self, body: Any, device: torch.device) -> dict[str, Any]:
+        inputs = {
+            "pixel_values": torch.zeros(self.merge**2, self.patch_values, device=device),
+            "image_grid_thw": torch.tensor([[1, self.merge, self.merge]]).to(device, non_blocking=True),
+        }
+        return {"image": self.select(self.encode(body, inputs)["image"], lambda features: [features[0][:0]])}
+
+    def boundaries(self, grid: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Where each image's patches end. Left on the device, they are waited for in every block."""
+        return {"cu_seqlens": get_vision_cu_seqlens(grid)}
+
+    def select(self, output: Any, pick: Any) -> Any:
+        """The tower's output, with `pick` applied to each list that has one tensor for each image."""
+        return type(output)(pooler_output=pick(output.pooler_output))
+
+    def image_modules(self, body: Any) -> list[nn.Module]:
+        return [body.visual]
+
+    def work_per_patch(self) -> float:
+        width = self.vision.embed_dim
+        return self.vision.depth * width * ((4 + 2 * self.vision.mlp_ratio) * width + 2 * TYPICAL_PATCHES)
+
+    def worst_case(self, data: DataConfig, tokens: int) -> dict[str, Any]:
+        largest = data.max_pixels // self.factor**2 if data.max_pixels else room_for_media(data)
+        ids: list[int] = []
+        grids = []
+        while (count := min(max(largest, 1), tokens - len(ids) - 2)) > 0:
+            rows = math.isqrt(count)
+            columns = count // rows
+            ids += [0] + [self.config.image_token_id] * (rows * columns)
+            grids.append([1, rows * self.merge, columns * self.merge])
+        input_ids = torch.tensor([ids + [0] * (tokens - len(ids))])
+        inputs = {"input_ids": input_ids, "position_ids": torch.arange(tokens).repeat(4, 1, 1)}
+        if grids:
+            inputs["image_grid_thw"] = torch.tensor(grids)
+            inputs["pixel_values"] = torch.zeros(sum(map(math.prod, grids)), self.patch_values)
+        return inputs
+
+    # Video. `videos` is the video processor, whose limits are for one frame.
+
+    def video_placeholder(self, processor: Any) -> str:
+        return processor.video_token
+
+    def video_text(self, token: str, grid: tuple[int, int, int], times: list[float]) -> str:
+        return token * (math.prod(grid) // self.merge**2)
+
+    def video_extras(self, seconds_per_step: list[float]) -> dict[str, Any]:
+        return {}
+
+    def tokens_between_frames(self, processor: Any) -> int:
+        return 0
+
+    def frame_limits(self, videos: Any, frames: int) -> tuple[int, int]:
+        """The fewest and the most pixels in one frame of a video of `frames` frames."""
+        return videos.size["shortest_edge"], videos.size["longest_edge"]
+
+    def set_frame_limits(self, videos: Any, least: int, most: int, max_frames: int) -> None:
+        videos.size = type(videos.size)(shortest_edge=least, longest_edge=most)
+        videos.cap_pixels_per_frame = False

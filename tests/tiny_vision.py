@@ -1,0 +1,154 @@
+"""Tiny vision models with their real processors, and pictures and videos for them. Nothing is downloaded."""
+
+import av
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+from .tiny import byte_tokenizer
+
+FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "smolvlm")
+
+QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+SMOL_TOKENS = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"] + [
+    f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)
+]
+
+
+def chat_template(image, video):
+    return (
+        "{% for message in messages %}{{ '<|im_start|>' + message.role + '\n' }}"
+        "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
+        "{% if part.type == 'image' %}" + image + "{% elif part.type == 'video' %}" + video + ""
+        "{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}{{ '<|im_end|>\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+    )
+
+
+QWEN_TEMPLATE = chat_template(
+    *(f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video"))
+)
+
+
+def _text_config(tokenizer):
+    return {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "initializer_range": 0.1,
+        "bos_token_id": None,
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": tokenizer.pad_token_id,
+    }
+
+
+def _qwen(family, text, vision):
+    tokenizer = byte_tokenizer(QWEN_TOKENS)
+    tokenizer.chat_template = QWEN_TEMPLATE
+    rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [4, 2, 2]}
+    text = _text_config(tokenizer) | {"rope_parameters": rope} | text
+    wide = {"hidden_size": 16, "intermediate_size": 32, "out_hidden_size": text["hidden_size"]}
+    own = {
+        "qwen2_vl": {"embed_dim": 16, "mlp_ratio": 2, "hidden_size": text["hidden_size"]},
+        "qwen2_5_vl": wide | {"window_size": 56, "fullatt_block_indexes": [1], "tokens_per_second": 2},
+        "qwen3_vl": wide | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]},
+    }[family]
+    names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
+    config = transformers.AutoConfig.for_model(
+        family,
+        text_config=text | ({"head_dim": 16} if family == "qwen3_vl" else {}),
+        vision_config={"depth": 2, "num_heads": 2, "initializer_range": 0.1} | own | vision,
+        **dict(zip(names, tokenizer.convert_tokens_to_ids(QWEN_TOKENS), strict=True)),
+    )
+    # The limits of the published models.
+    if family == "qwen3_vl":
+        size = {"shortest_edge": 4096, "longest_edge": 16777216}
+        images = transformers.Qwen2VLImageProcessor(patch_size=16, size=size)
+        videos = transformers.Qwen3VLVideoProcessor(size={"shortest_edge": 4096, "longest_edge": 25165824})
+        kind = transformers.Qwen3VLProcessor
+    else:
+        size = {"shortest_edge": 3136, "longest_edge": 12845056}
+        images = transformers.Qwen2VLImageProcessor(size=dict(size))
+        videos = transformers.Qwen2VLVideoProcessor(size=dict(size))
+        kind = transformers.Qwen2VLProcessor if family == "qwen2_vl" else transformers.Qwen2_5_VLProcessor
+    return config, kind(images, tokenizer, videos, chat_template=QWEN_TEMPLATE)
+
+
+def _smolvlm(text, vision):
+    """Of the type `idefics3`, as the published SmolVLM is: tiles of 32 pixels, up to 2 x 2 and an overview."""
+    tokenizer = byte_tokenizer(SMOL_TOKENS)
+    tokenizer.chat_template = chat_template("<image>", "")
+    tower = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.Idefics3Config(
+        text_config=_text_config(tokenizer) | {"model_type": "llama"} | text,
+        vision_config=tower | {"image_size": 32, "patch_size": 8, "initializer_range": 0.1} | vision,
+        scale_factor=2,
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    images = transformers.Idefics3ImageProcessor(
+        size={"longest_edge": 64}, max_image_size={"longest_edge": 32}
+    )
+    return config, transformers.Idefics3Processor(images, tokenizer, 4, chat_template=tokenizer.chat_template)
+
+
+def config_and_processor(family="qwen2_vl", text=None, vision=None):
+    text, vision = text or {}, vision or {}
+    return _smolvlm(text, vision) if family == "smolvlm" else _qwen(family, text, vision)
+
+
+def save_vision_model(folder, family="qwen2_vl", dtype=torch.float32, text=None, vision=None):
+    """Write a model with two blocks in each stack, and its processor. `text` and `vision` change its config."""
+    config, processor = config_and_processor(family, text, vision)
+    torch.manual_seed(0)
+    transformers.AutoModelForImageTextToText.from_config(config).to(dtype).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
+def picture(width=84, height=56, seed=0):
+    """Smooth blobs of colour, different for each seed."""
+    spots = np.random.default_rng(seed).integers(0, 256, (5, 5, 3), dtype=np.uint8)
+    return Image.fromarray(spots).resize((width, height))
+
+
+def write_video(path, frames=12, fps=4, size=(64, 64), codec="mpeg4", draw=picture):
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate=fps)
+        stream.width, stream.height = size
+        for index in range(frames):
+            container.mux(stream.encode(av.VideoFrame.from_image(draw(*size, index))))
+        container.mux(stream.encode())
+    return path
+
+
+def row(*parts, answer="a fox"):
+    """One question and answer. A part is text, or `("image" | "video", value)`."""
+    content = [
+        {"type": "text", "text": part} if isinstance(part, str) else {"type": part[0], part[0]: part[1]}
+        for part in parts
+    ]
+    reply = [{"type": "text", "text": answer}]
+    return {"messages": [{"role": "user", "content": content}, {"role": "assistant", "content": reply}]}
+
+
+def mixed_rows(folder, video=True):
+    """Rows by name, with their files written to `folder`: text, image, images, and video and both."""
+    paths = []
+    for index, size in enumerate([(84, 56), (60, 130), (100, 100), (40, 30)]):
+        picture(*size, seed=index).save(folder / f"{index}.png")
+        paths.append(("image", str(folder / f"{index}.png")))
+    rows = {
+        "text": row("What runs?", answer="The red fox runs."),
+        "image": row(paths[0], "What is it?", answer="a hill"),
+        "images": row("Compare ", paths[1], " and ", paths[2], paths[3], answer="They differ."),
+    }
+    if video:
+        clip = ("video", str(write_video(folder / "clip.mp4")))
+        rows["video"] = row(clip, "What moves?", answer="colours")
+        rows["both"] = row(clip, " Is ", paths[1], " in it?", answer="no")
+    return rows
