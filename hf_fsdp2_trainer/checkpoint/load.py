@@ -21,9 +21,9 @@ from .weights import fetch_weights, has_weights, open_file, open_weights, weight
 __all__ = ["assign", "fetch_weights", "load_adapter", "load_from_rank0", "load_pretrained"]
 
 
-def assign(param: torch.Tensor, rows: torch.Tensor, *, packed: bool = False) -> None:
+def assign(param: torch.Tensor, rows: torch.Tensor) -> None:
     """Write this rank's rows of a parameter or buffer. `rows` is on the host, in the file's type."""
-    if packed:
+    if nf4.is_packed(param):
         nf4.fill(local(param), rows)
     else:
         local(param).copy_(rows)
@@ -37,11 +37,10 @@ class Targets:
         skipped = {id(tensors[name]) for name in skip if name in tensors}
         chosen = tensors if only is None else {name: tensors[name] for name in only}
         self.tensors = {name: each for name, each in distinct(chosen).items() if id(each) not in skipped}
-        self._packed = nf4.source_shapes(model)
 
     def shape(self, name: str) -> tuple[int, ...]:
         """The shape in a file, which a 4-bit weight does not have in the model."""
-        return tuple(self._packed.get(name, self.tensors[name].shape))
+        return nf4.source_shape(self.tensors[name])
 
     def checked(self, found: Mapping[str, Stored | None], where: str) -> dict[str, Stored]:
         """`found`, once it is known to have a tensor of the right shape for each target."""
@@ -63,12 +62,9 @@ class Targets:
                 raise UserError(f"{where}: {plain_name(name)} is quantized. Use the unquantized model.")
         return present
 
-    def _assign(self, name: str, rows: torch.Tensor) -> None:
-        assign(self.tensors[name], rows, packed=name in self._packed)
-
     def read_own_rows(self, found: Mapping[str, Stored]) -> None:
         for name, target in self.tensors.items():
-            self._assign(name, found[name].read(*span(target)))
+            assign(target, found[name].read(*span(target)))
 
     def deal_rows(self, find: Callable[[], dict[str, Stored]]) -> None:
         """Rank 0 reads one shard at a time and sends it to the ranks that hold it. Collective."""
@@ -86,7 +82,7 @@ class Targets:
                 problems += self._deal(name, found.pop(name), [theirs[name] for theirs in spans])
             else:
                 start, stop = span(target)
-                self._assign(name, receive((stop - start, *self.shape(name)[1:]), dtypes[name], 0))
+                assign(target, receive((stop - start, *self.shape(name)[1:]), dtypes[name], 0))
         if problems := ranks.on_main(lambda: problems):
             raise UserError(f"the weights can't be read: {problems[0]}")
 
@@ -101,7 +97,7 @@ class Targets:
                 rows = torch.zeros(stop - start, *tensor.shape[1:], dtype=tensor.dtype)
             for rank, theirs in enumerate(spans):
                 if theirs == (start, stop) and rank == 0:
-                    self._assign(name, rows)
+                    assign(self.tensors[name], rows)
                 elif theirs == (start, stop):
                     send(rows, rank)
         return problems
