@@ -1,0 +1,6 @@
+"""Which optimizer steps the shards."""
+
+from .adamw import LeanAdamW
+from .choice import check, choose
+
+__all__ = ["LeanAdamW", "check", "choose"]

@@ -1,0 +1,197 @@
+"""AdamW for bf16 weights and 8-bit states.
+
+torchao has both, but its blocks cross rows, so its state changes with the number of ranks and can't be
+resharded; it draws from the global generator, which replicas don't share; and it needs a compiler.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Shard
+
+from . import rounding
+
+# Elements in one piece of the update. A piece fits a CPU's cache, and outlasts a GPU's kernel launch.
+HOST_PIECE = 2**18
+DEVICE_PIECE = 2**23
+
+# Below these, scales would eat the saving.
+_FEWEST_ELEMENTS = 4096
+_FEWEST_COLUMNS = 32
+
+Piece = dict[str, torch.Tensor]
+Draws = list[torch.Tensor]
+
+
+class LeanAdamW(torch.optim.Optimizer):
+    """AdamW that computes in fp32, piece by piece, and rounds whatever it stores stochastically.
+
+    States have the weight's dtype, or with `eight_bit` one byte each, except for the weights in `full_size`.
+    Each is sharded by rows like its weight, in a shape that does not depend on the number of ranks.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        eight_bit: bool = False,
+        full_size: Iterable[torch.Tensor] = (),
+        seed: int = 0,
+        piece: int | None = None,
+    ) -> None:
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+        self.eight_bit = eight_bit
+        self._full_size = {id(param) for param in full_size}
+        self._seed = seed
+        self.piece = piece
+
+    def state_of(self, param: torch.Tensor) -> dict[str, torch.Tensor]:
+        """The state of one weight, made if it is new."""
+        state = self.state[param]
+        if not state:
+            state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+            if self._in_eight_bits(param):
+                blocks = rounding.block_count(param.shape[-1])
+                state["ratio_codes"] = _zeros(param, torch.int8)
+                state["root_codes"] = _zeros(param, torch.uint8)
+                state["ratio_scales"] = _zeros(param, torch.float32, columns=blocks)
+                state["root_scales"] = _zeros(param, torch.float32, columns=blocks)
+            else:
+                state["exp_avg"] = _zeros(param, param.dtype)
+                state["exp_avg_sq"] = _zeros(param, param.dtype)
+        return state
+
+    def _in_eight_bits(self, param: torch.Tensor) -> bool:
+        large = param.ndim > 1 and param.numel() >= _FEWEST_ELEMENTS and param.shape[-1] >= _FEWEST_COLUMNS
+        return self.eight_bit and large and id(param) not in self._full_size
+
+    @torch.no_grad()
+    def adopt_state(self, param: torch.Tensor, saved: dict[str, Any]) -> dict[str, Any]:
+        """A checkpoint's state for one weight, in this optimizer's form. It may come from any AdamW."""
+        if "root_codes" in saved and self._in_eight_bits(param):
+            return saved
+        self.state.pop(param, None)
+        state = self.state_of(param)
+        state["step"].fill_(float(saved["step"]))
+        noise = self._noise(0, param.device, _columns(param))
+        pieces = zip(_pieces(param, saved, noise), _pieces(param, state, noise), strict=True)
+        for (theirs, _), (ours, draws) in pieces:
+            _write_moments(ours, *_read_moments(theirs), draws)
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # The base class would cast codes and scales to the weight's dtype.
+        saved = dict(state_dict["state"])
+        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+        super().load_state_dict({**state_dict, "state": {}})
+        params = [param for group in self.param_groups for param in group["params"]]
+        for key, param in zip(keys, params, strict=True):
+            if saved.get(key):
+                self.state[param] = {
+                    name: value.to("cpu" if name == "step" else param.device)
+                    for name, value in saved[key].items()
+                }
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        widest = max((_columns(p) for group in self.param_groups for p in group["params"]), default=1)
+        noise, made_for = None, None
+        for group in self.param_groups:
+            for param in group["params"]:
+                if param.grad is None:
+                    continue
+                step = int(self.state_of(param)["step"].add_(1))
+                if noise is None or made_for != (step, param.device):
+                    noise, made_for = self._noise(step, param.device, widest), (step, param.device)
+                tensors = {**self.state[param], "weight": param, "grad": param.grad}
+                for piece, draws in _pieces(param, tensors, noise):
+                    _update(piece, draws, group, step)
+        return loss
+
+    def _noise(self, step: int, device: torch.device, widest: int) -> rounding.Noise:
+        piece = self.piece or (HOST_PIECE if device.type == "cpu" else DEVICE_PIECE)
+        return rounding.Noise(self._seed, step, max(piece, widest), device)
+
+
+def _pieces(param: torch.Tensor, tensors: Piece, noise: rounding.Noise) -> Iterator[tuple[Piece, Draws]]:
+    """The same few rows of each of `tensors`, and three draws for each element in them."""
+    columns, start = _columns(param), _first_element(param)
+    rows = {name: _local(each).view(-1, _columns(each)) for name, each in tensors.items() if name != "step"}
+    count, height = _local(param).numel() // columns, noise.period // columns
+    for top in range(0, count, height):
+        shape = torch.Size((min(height, count - top), columns))
+        draws = [noise.at(start + top * columns, shape, use) for use in range(3)]
+        yield {name: each[top : top + height] for name, each in rows.items()}, draws
+
+
+def _update(piece: Piece, draws: Draws, group: dict[str, Any], step: int) -> None:
+    (beta1, beta2), rate = group["betas"], float(group["lr"])
+    first, second = _read_moments(piece)
+    grad, weight = piece["grad"].float(), piece["weight"].float()
+    first.lerp_(grad, 1 - beta1)
+    second.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+    if group["weight_decay"]:
+        weight.mul_(1 - rate * group["weight_decay"])
+    correction = math.sqrt(1 - beta2**step)
+    size = rate * correction / (1 - beta1**step)
+    weight.addcdiv_(first, second.sqrt().add_(group["eps"] * correction), value=-size)
+    rounding.store(piece["weight"], weight, draws[0])
+    _write_moments(piece, first, second, draws)
+
+
+def _read_moments(piece: Piece) -> tuple[torch.Tensor, torch.Tensor]:
+    if "root_codes" not in piece:
+        return piece["exp_avg"].float(), piece["exp_avg_sq"].float()
+    root = rounding.decode_root(piece["root_codes"], piece["root_scales"])
+    first = rounding.decode_ratio(piece["ratio_codes"], piece["ratio_scales"]).mul_(root)
+    return first, root.square_()
+
+
+def _write_moments(piece: Piece, first: torch.Tensor, second: torch.Tensor, draws: Draws) -> None:
+    if "root_codes" not in piece:
+        rounding.store(piece["exp_avg_sq"], second, draws[1])
+        rounding.store(piece["exp_avg"], first, draws[2])
+        return
+    rounding.encode_root(piece["root_codes"], piece["root_scales"], second.sqrt_(), draws[1])
+    # Over the root as it was stored, so that its rounding error cancels when the two are multiplied.
+    first.div_(rounding.decode_root(piece["root_codes"], piece["root_scales"]))
+    rounding.encode_ratio(piece["ratio_codes"], piece["ratio_scales"], first, draws[2])
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _columns(tensor: torch.Tensor) -> int:
+    return tensor.shape[-1] if tensor.ndim > 1 else 1
+
+
+def _first_element(param: torch.Tensor) -> int:
+    """Where this rank's rows begin in the whole weight, flattened."""
+    if not isinstance(param, DTensor) or Shard(0) not in param.placements:
+        return 0
+    axis, mesh = param.placements.index(Shard(0)), param.device_mesh
+    return mesh.get_local_rank(axis) * math.ceil(len(param) / mesh.size(axis)) * param.shape[1:].numel()
+
+
+def _zeros(param: torch.Tensor, dtype: torch.dtype, columns: int | None = None) -> torch.Tensor:
+    """Zeros that are sharded like `param`, and as wide unless `columns` says otherwise."""
+    if columns is None:
+        return torch.zeros_like(param, dtype=dtype)
+    local = torch.zeros((*_local(param).shape[:-1], columns), dtype=dtype, device=param.device)
+    if not isinstance(param, DTensor):
+        return local
+    whole = torch.empty((*param.shape[:-1], columns), device="meta")
+    sharded = DTensor.from_local(
+        local, param.device_mesh, param.placements, shape=whole.shape, stride=whole.stride()
+    )
+    # `from_local` moves it to the mesh's device, where offloaded shards are not.
+    return sharded.to(param.device)

@@ -1,0 +1,24 @@
+# Llama 3.3 70B, full fine-tune with CPU offload, on 8 GPUs of 80 GB (one node).
+#   hf-fsdp2 train llama-70b-full-offload --nproc 8
+# The node needs 2 TB of host memory.
+# Check it first, with no GPU: hf-fsdp2 plan llama-70b-full-offload
+model:
+  name: meta-llama/Llama-3.3-70B-Instruct  # gated: accept its licence, then `hf auth login`
+data:
+  train: {path: HuggingFaceH4/ultrachat_200k, split: train_sft}  # or your own: data.train=chats.jsonl
+  eval: 0.005
+  max_length: 4096
+  # Just under four passes of 4,096 tokens on each GPU, so that few steps spill into one more.
+  batch_tokens: 115000
+sharding:
+  precision: mixed  # fp32 weights and AdamW states, bf16 arithmetic
+  cpu_offload: true  # the numbers of llama-70b-full, paid for in host memory and time
+training:
+  output_dir: out/llama-70b-full-offload
+  learning_rate: 1e-5
+  lr_scheduler_type: cosine
+hardware:
+  gpus: 8
+  memory: 79GiB  # what an 80 GB card has to use
+  host_memory: 2TB
+  gpu: H100  # for the estimate of speed only

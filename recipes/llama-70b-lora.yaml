@@ -1,0 +1,25 @@
+# Llama 3.3 70B, LoRA over a bf16 base, on 4 GPUs of 80 GB.
+#   hf-fsdp2 train llama-70b-lora --nproc 4
+# Check it first, with no GPU: hf-fsdp2 plan llama-70b-lora
+model:
+  name: meta-llama/Llama-3.3-70B-Instruct  # gated: accept its licence, then `hf auth login`
+lora:  # on every linear layer of the language model
+  r: 16
+  lora_alpha: 32
+  lora_dropout: 0.05
+data:
+  train: {path: HuggingFaceH4/ultrachat_200k, split: train_sft}  # or your own: data.train=chats.jsonl
+  eval: 0.005
+  max_length: 4096
+  # Just under two passes of 4,096 tokens on each GPU, so that few steps spill into one more.
+  batch_tokens: 28000
+sharding:
+  precision: mixed  # the frozen base is bf16; only the adapters are fp32
+training:
+  output_dir: out/llama-70b-lora
+  learning_rate: 1e-4  # adapters start from zero, and take ten times a full fine-tune's rate
+  lr_scheduler_type: cosine
+hardware:
+  gpus: 4
+  memory: 79GiB  # what an 80 GB card has to use
+  gpu: H100  # for the estimate of speed only
