@@ -79,7 +79,7 @@ def _qwen(family, text, vision):
 
 
 def _smolvlm(text, vision):
-    """Of the type `idefics3`, as the published SmolVLM is: tiles of 32 pixels, up to 2 x 2 and an overview."""
+    """Of the type `idefics3`, as SmolVLM is: tiles of 32 pixels, up to 2 x 2 and an overview."""
     tokenizer = byte_tokenizer(SMOL_TOKENS)
     tokenizer.chat_template = chat_template("<image>", "")
     tower = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -102,7 +102,7 @@ def config_and_processor(family="qwen2_vl", text=None, vision=None):
 
 
 def save_vision_model(folder, family="qwen2_vl", dtype=torch.float32, text=None, vision=None):
-    """Write a model with two blocks in each stack, and its processor. `text` and `vision` change its config."""
+    """Write a model of two blocks a stack, and its processor. `text` and `vision` change its config."""
     config, processor = config_and_processor(family, text, vision)
     torch.manual_seed(0)
     transformers.AutoModelForImageTextToText.from_config(config).to(dtype).save_pretrained(folder)

@@ -6,8 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
+from urllib.parse import unquote
 
 import numpy as np
 from PIL import Image
@@ -16,7 +15,7 @@ from . import images, urls
 from .types import BadRow, Media, MediaKind
 
 _BASE64 = re.compile(r"[A-Za-z0-9+/\r\n]{32,}={0,2}\s*")
-_LONGEST_PATH = 4096
+_LONGEST_PATH = 1024
 
 Folders = Sequence[str | os.PathLike[str]]
 
@@ -71,7 +70,7 @@ def _locate(value: Any, kind: MediaKind, folders: Folders, cache_dir: Path) -> t
         return path, f"{kind} {value}"
     # A path can be valid base64 too, so short text has to prove that it is an image.
     content = _from_base64(value) if _BASE64.fullmatch(value) else None
-    if content and (len(value) > _LONGEST_PATH or kind == "video" or images.is_image(content)):
+    if content and (len(value) > _LONGEST_PATH or images.is_image(content)):
         return content, name
     shown = value if len(value) <= 200 else f"{value[:60]}..."
     if "://" in value[:16] and not scheme.startswith("file://"):
@@ -83,7 +82,7 @@ def _locate(value: Any, kind: MediaKind, folders: Folders, cache_dir: Path) -> t
 def _find(text: str, folders: Folders) -> str | None:
     # qwen-vl-utils takes whatever follows `file://` as the path, and browsers escape it.
     is_uri = text.lower().startswith("file://")
-    for spelling in (text[7:], url2pathname(urlsplit(text).path)) if is_uri else (text,):
+    for spelling in (text[7:], unquote(text[7:])) if is_uri else (text,):
         for folder in (*folders, *([""] if os.path.isabs(spelling) else [])):
             path = os.path.join(folder, os.path.expanduser(spelling) if spelling[:2] == "~/" else spelling)
             if os.path.isfile(path):

@@ -1,7 +1,7 @@
 """Video files, read with PyAV. Only the frames that are asked for are kept.
 
-The readers in `qwen-vl-utils` can't give a video's length without decoding it, and its default one holds
-every frame in memory.
+The readers in `qwen-vl-utils` can't give a video's length without decoding it, and its default one needs
+`torchvision.io.read_video`, which torchvision no longer has.
 """
 
 from collections.abc import Iterator, Sequence

@@ -80,7 +80,7 @@ def _refuse_uneven_inputs(body: nn.Module, args: Any, kwargs: dict[str, Any]) ->
     most, negated_fewest = ranks.largest([kinds, -kinds])
     if most != -negated_fewest:
         raise UserError(
-            f"Some ranks have images or videos in this batch and others don't, and {type(body).__name__} would "
-            "hang on that.\nGive every rank the same kinds of input in each batch. Qwen2-VL, Qwen2.5-VL, "
-            "Qwen3-VL and SmolVLM take any mix."
+            f"Some ranks have images or videos in this batch and others don't, and {type(body).__name__} "
+            "would hang on that.\nGive every rank the same kinds of input in each batch. Qwen2-VL, "
+            "Qwen2.5-VL, Qwen3-VL and SmolVLM take any mix."
         )

@@ -51,8 +51,8 @@ class QwenCodec:
             )
         if most < own and not data.max_pixels:
             console.say(
-                f"max_pixels is lowered from {own:,} to {most:,} ({most // token:,} tokens), so that one image "
-                f"and its text fit data.max_length ({data.max_length:,})."
+                f"max_pixels is lowered from {own:,} to {most:,} ({most // token:,} tokens), so that one "
+                f"image and its text fit data.max_length ({data.max_length:,})."
             )
         least = data.min_pixels or min(processor.size["shortest_edge"], most)
         processor.size = type(processor.size)(shortest_edge=least, longest_edge=most)

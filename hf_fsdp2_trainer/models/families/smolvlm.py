@@ -71,7 +71,7 @@ class SmolVLM(Family):
             "position_ids": torch.arange(tokens)[None],
         }
         if tiles:
-            inputs["pixel_values"] = torch.zeros(1, tiles, self.vision.num_channels, side, side)
+            inputs["pixel_values"] = torch.ones(1, tiles, self.vision.num_channels, side, side)
         return inputs
 
 
