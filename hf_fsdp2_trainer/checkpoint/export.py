@@ -17,11 +17,12 @@ from .keys import Conversion, adapter_keys
 from .load import Targets
 from .model_files import ADAPTER_CONFIG, CONFIG, Files
 from .shards import distinct, lend_to_main, model_tensors
-from .tensors import Stored, flush_folder, write_file, write_safetensors
+from .tensors import Stored, flush_folder, open_safetensors, write_file, write_safetensors
 from .weights import weights_at_hand
 
 FILE_BYTES = 5 * 10**9
 _STAGING = "_exporting"
+_MARK = {"written_by": "hf-fsdp2-trainer"}
 _WEIGHTS = (
     *("model.safetensors*", "model-*-of-*.safetensors", "adapter_model.*"),
     *("pytorch_model.bin*", "pytorch_model-*-of-*.bin"),
@@ -30,6 +31,15 @@ _WEIGHTS = (
 
 def holds_model(folder: Path) -> bool:
     return any(next(folder.glob(pattern), None) for pattern in _WEIGHTS)
+
+
+def was_exported(folder: Path) -> bool:
+    """Whether all the weights in `folder` are from an export of ours."""
+    files = {path for pattern in _WEIGHTS for path in folder.glob(pattern) if path.suffix != ".json"}
+    try:
+        return all(_MARK.items() <= open_safetensors(path)[1].items() for path in files)
+    except UserError:
+        return False
 
 
 def has_result(folder: Path) -> bool:
@@ -162,7 +172,7 @@ def _publish(out: Path, weights: Mapping[str, Mapping[str, Stored]], files: File
     shutil.rmtree(staging, ignore_errors=True)
     try:
         for name, tensors in weights.items():
-            write_safetensors(staging / name, tensors)
+            write_safetensors(staging / name, tensors, _MARK)
         for name, text in files.items():
             write_file(staging / name, [text])
         configs = (CONFIG, ADAPTER_CONFIG)

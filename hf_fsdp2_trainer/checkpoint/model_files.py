@@ -101,6 +101,19 @@ def _patched(text: bytes, now: Any, ignore: set[str]) -> bytes | None:
     return None if changes(raw) else to_json(raw)
 
 
+def config_file(model: Any, text: bytes) -> bytes:
+    """`text`, brought up to date with the model's config."""
+    return _config(plain_view(model), text, set())
+
+
+def overlaid(base: Files, adapter: Files) -> Files:
+    """The base model's files, with each kind that the adapter brings replaced as a whole."""
+    for kind in (_TOKENIZER, _TEMPLATES, _PROCESSOR):
+        if _only(adapter, kind):
+            base = {name: text for name, text in base.items() if name not in _only(base, kind)}
+    return base | adapter
+
+
 def _config(plain: Any, text: bytes | None, ignore: set[str]) -> bytes:
     config = copy.deepcopy(plain.config)
     declared = json.loads(text).get("architectures") if text else None

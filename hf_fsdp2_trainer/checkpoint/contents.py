@@ -1,0 +1,87 @@
+"""What goes into a checkpoint."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import ranks
+from ..models.names import unwrap
+from ..models.source import Source
+from . import model_files as small
+from .export import not_in_source, saved_adapter_keys
+from .format import MODEL_FILES, OPTIMIZER, RANDOM, WEIGHTS
+from .saving import Piece
+from .shards import distinct, model_tensors
+from .state import optimizer_state, random_state
+from .weights import weights_at_hand
+
+
+@dataclass
+class Base:
+    """What is worked out once for a run."""
+
+    left_out: set[str]
+    """Frozen parameters that the source model supplies."""
+    adapter_keys: dict[str, str] | None
+    files: small.Files
+    """On rank 0: what an export needs besides the weights."""
+
+    @classmethod
+    def of(cls, model: nn.Module, source: Source | None, processor: Any) -> "Base":
+        """Collective."""
+        files: small.Files = {}
+
+        def work() -> tuple[set[str], dict[str, str] | None]:
+            files.update(small.model_files(model, source, processor))
+            keys = None if unwrap(model) is model else saved_adapter_keys(model, source)
+            frozen = {name for name, param in model.named_parameters() if not param.requires_grad}
+            weights = weights_at_hand(source) if frozen else {}
+            left_out = frozen - set(not_in_source(model, weights)) if weights else set()
+            return left_out - set((keys or {}).values()), keys
+
+        left_out, keys = ranks.on_main(work)
+        if small.ADAPTER_CONFIG in files:  # run.json says where the base model is
+            files[small.ADAPTER_CONFIG] = small.with_values(
+                files[small.ADAPTER_CONFIG], base_model_name_or_path=None
+            )
+        return cls(left_out, keys, {f"{MODEL_FILES}/{name}": text for name, text in files.items()})
+
+
+def tensors(
+    model: nn.Module, base: Base, optimizer: Any
+) -> tuple[dict[str, torch.Tensor], dict[str, Any] | None]:
+    """The weights and the optimizer's tensors, and the JSON that describes the latter."""
+    everything = model_tensors(model)
+    # A script may unfreeze a parameter in mid-run.
+    base.left_out -= {name for name in base.left_out if everything[name].requires_grad}
+    saved = {WEIGHTS + name: each for name, each in distinct(everything).items() if name not in base.left_out}
+    if optimizer is None:
+        return saved, None
+    moments, entries = optimizer_state(model, optimizer)
+    return saved | {OPTIMIZER + name: each for name, each in moments.items()}, entries
+
+
+def random_pieces(device: torch.device) -> dict[str, Piece]:
+    state = random_state(device)
+    return {f"{RANDOM}{ranks.rank()}/{name}": Piece(each, 0, each.shape) for name, each in state.items()}
+
+
+def estimated_bytes(model: nn.Module, base: Base, args: Any) -> tuple[int, int]:
+    """Of a checkpoint, and of the result."""
+    everything = distinct(model_tensors(model))
+    name = getattr(args.optim, "value", args.optim)
+    moments = 0 if args.save_only_model or name == "sgd" else 2 if "adam" in name else 1
+    checkpoint = sum(len(text) for text in base.files.values())
+    for key, tensor in everything.items():
+        width = tensor.element_size()
+        state = moments * (1 if "8bit" in name else width) * tensor.requires_grad
+        checkpoint += tensor.numel() * (width * (key not in base.left_out) + state)
+    if base.adapter_keys is not None:
+        adapter = set(base.adapter_keys.values())
+        return checkpoint, sum(
+            each.numel() * each.element_size() for key, each in everything.items() if key in adapter
+        )
+    dtype = small.declared_dtype(base.files.get(f"{MODEL_FILES}/{small.CONFIG}"))
+    return checkpoint, sum(each.numel() * (dtype or each.dtype).itemsize for each in everything.values())

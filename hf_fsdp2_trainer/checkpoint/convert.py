@@ -1,0 +1,217 @@
+"""From a checkpoint or a finished adapter on disk to a Hugging Face folder, with no sharded model."""
+
+import json
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import try_to_load_from_cache
+from peft import PeftConfig, get_peft_model
+
+from ..errors import UserError
+from ..models.config import ModelConfig
+from ..models.hub import locate
+from ..models.names import plain_name
+from ..models.source import Source
+from . import model_files as small
+from .export import holds_model, was_exported, write_adapter, write_model
+from .folder import RunFolder
+from .format import MANIFEST, WEIGHTS, Checkpoint
+from .keys import Conversion
+from .load import Targets, adapter_tensors, open_adapter
+from .merge import merged_tensors
+from .model_files import ADAPTER_CONFIG, CONFIG, Files
+from .shards import model_tensors
+from .tensors import Stored
+from .weights import fetch_weights, fingerprint, open_weights, weights_at_hand
+
+_HEADS = {
+    "SEQ_CLS": "SequenceClassification",
+    "TOKEN_CLS": "TokenClassification",
+    "QUESTION_ANS": "QuestionAnswering",
+}
+
+
+def export_folder(source: Path, out: Path, *, merge: bool, dtype: torch.dtype | None) -> str:
+    """Returns what was written, in words."""
+    if (
+        out.resolve() == source.resolve()
+        or (out / MANIFEST).exists()
+        or (holds_model(out) and not was_exported(out))
+    ):
+        raise UserError(
+            f"{out} holds a model or a checkpoint that the export would replace. Name a new folder."
+        )
+    if (source / ADAPTER_CONFIG).is_file():
+        return _from_adapter(source, out, merge, dtype)
+    if not source.is_dir():
+        raise UserError(f"there is no folder {source}.")
+    if not (source / MANIFEST).exists() and not source.name.startswith("checkpoint-"):
+        steps = RunFolder(source).steps()
+        hint = f" Its newest checkpoint is {RunFolder(source).checkpoint(steps[-1])}." if steps else ""
+        raise UserError(f"{source} is neither a checkpoint nor an adapter.{hint}")
+    checkpoint = Checkpoint(source)
+    checkpoint.verify()
+    return _from_checkpoint(checkpoint, out, merge, dtype)
+
+
+def _from_checkpoint(checkpoint: Checkpoint, out: Path, merge: bool, dtype: torch.dtype | None) -> str:
+    saved, files = checkpoint.tensors(WEIGHTS), checkpoint.model_files()
+    origin, keys = checkpoint.run["model"], checkpoint.run["adapter_keys"]
+    if merge and keys is None:
+        raise UserError(f"--merge: {checkpoint.folder} is not from a LoRA run, so there is nothing to merge.")
+    if keys is not None and not merge:
+        base = origin["name"] and Source(origin["name"], origin["revision"], Path())
+        write_adapter(out, {key: saved[name] for key, name in keys.items()}, files, base, dtype)
+        return "adapter"
+
+    model = _empty_model(files.get(CONFIG))
+    complete = checkpoint.run["has_all_weights"]
+    if model is None and (merge or not complete):
+        raise UserError(_no_class(checkpoint.folder))
+    base = _local_base(origin) if complete else _base(origin["name"], origin["revision"], out)
+    if base and origin["fingerprint"] not in (None, fingerprint(weights_at_hand(base))):
+        if not complete:
+            raise UserError(f"the weights of {base.name} have changed since {checkpoint.folder} was written.")
+        base = None
+    if merge:
+        model = _with_adapter(model, json.loads(files.pop(ADAPTER_CONFIG)))
+        _write_merged(out, model, saved, files, base, dtype)
+        return "merged model"
+    write_model(out, model, saved if model is None else _filled(model, saved, base), files, base, dtype)
+    return "model"
+
+
+def _from_adapter(folder: Path, out: Path, merge: bool, dtype: torch.dtype | None) -> str:
+    adapter, files = open_adapter(folder), small.read_files(folder, (*small.PATTERNS, ADAPTER_CONFIG))
+    if not merge:
+        write_adapter(out, adapter, files, None, dtype)
+        return "adapter"
+    try:
+        settings = json.loads(files.pop(ADAPTER_CONFIG))
+    except ValueError as error:
+        raise UserError(f"{folder / ADAPTER_CONFIG} is not JSON: {error}") from None
+    base = _base(settings.get("base_model_name_or_path"), settings.get("revision"), out)
+    files = small.overlaid(small.read_files(base.folder), files)
+    head = _HEADS.get(settings.get("task_type"))
+    model = _empty_model(files[CONFIG], head and f"AutoModelFor{head}", **_resized(adapter, head))
+    if model is None:
+        raise UserError(_no_class(folder))
+    files[CONFIG] = small.config_file(model, files[CONFIG])
+    model = _with_adapter(model, settings)
+    _write_merged(out, model, adapter_tensors(model, adapter, str(folder)), files, base, dtype)
+    return "merged model"
+
+
+def _no_class(folder: Path) -> str:
+    return (
+        f"{folder} needs its base model's class, which is not part of transformers, and export runs no code "
+        "from a model.\nLoad it in Python, and use trainer.save_model or PEFT's merge_and_unload."
+    )
+
+
+def _base(name: str | None, revision: str | None, out: Path) -> Source:
+    if not name:
+        raise UserError(f"the base model is not known. Set base_model_name_or_path in {ADAPTER_CONFIG}.")
+    base = locate(ModelConfig(name=name, revision=revision))
+    if base.folder.resolve() == out.resolve():
+        raise UserError(f"{out} is the base model. Name a new folder.")
+    fetch_weights(base)
+    return base
+
+
+def _local_base(origin: Mapping[str, Any]) -> Source | None:
+    """It only lends its key names and types, which is not worth a download."""
+    name, revision = origin["name"], origin["revision"]
+    config = name and (
+        try_to_load_from_cache(name, CONFIG, revision=revision) if revision else f"{name}/{CONFIG}"
+    )
+    return Source(name, revision, Path(config).parent) if isinstance(config, str) else None
+
+
+def _resized(adapter: Mapping[str, Stored], head: str | None) -> dict[str, int]:
+    """An adapter has no config of the model. The tensors that it saved whole show what was resized."""
+    sizes = {}
+    for key, tensor in adapter.items():
+        module, _, leaf = plain_name(key).rpartition(".")
+        if leaf == "weight" and module.rpartition(".")[2] in ("embed_tokens", "lm_head", "wte"):
+            sizes["vocab_size"] = tensor.rows
+        elif leaf == "weight" and head and module in ("score", "classifier", "classifier.out_proj"):
+            sizes["num_labels"] = tensor.rows
+    return sizes
+
+
+def _empty_model(text: bytes | None, auto: str | None = None, **sizes: int) -> Any:
+    """On the meta device. None unless it is one of transformers' own classes."""
+    raw = json.loads(text) if text else {}
+    if raw.get("model_type") not in transformers.CONFIG_MAPPING:
+        return None
+    config = transformers.CONFIG_MAPPING[raw["model_type"]].from_dict(raw)
+    for key, value in sizes.items():
+        setattr(config.get_text_config() if key == "vocab_size" else config, key, value)
+    with torch.device("meta"):
+        if auto:
+            return getattr(transformers, auto).from_config(config, trust_remote_code=False)
+        cls = getattr(transformers, (config.architectures or [""])[0], None)
+        known = isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)
+        return cls._from_config(config) if known else None  # type: ignore[union-attr]
+
+
+def _with_adapter(model: Any, settings: dict[str, Any]) -> Any:
+    start = settings.get("init_lora_weights", True)
+    if start not in (True, False, "gaussian", "eva", "orthogonal"):
+        raise UserError(
+            f"--merge: init_lora_weights={start} changes the base weights. Use PEFT's merge_and_unload."
+        )
+    # These would have PEFT import a module that the file names, or initialise weights that are not there.
+    plain = {"auto_mapping": None, "base_model_name_or_path": None}
+    plain |= {
+        key: value
+        for key, value in (("megatron_config", None), ("init_lora_weights", True))
+        if key in settings
+    }  # type: ignore[misc]
+    config = PeftConfig.from_peft_type(**settings | plain)
+    if config.is_prompt_learning:
+        raise UserError(f"--merge: a {settings['peft_type']} adapter can't be folded into the weights.")
+    with torch.device("meta"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # advice for training
+        return get_peft_model(model, config)
+
+
+def _filled(model: Any, saved: Mapping[str, Stored], base: Source | None) -> dict[str, Stored]:
+    """Every tensor of the model: the saved one, or else the base model's. Tied names give the same object."""
+    state = model_tensors(model)
+    found = {id(state[name]): tensor for name, tensor in saved.items() if name in state}
+    targets = Targets(model, skip=saved)
+    if targets.tensors:
+        conversion = Conversion(model, open_weights(base.folder) if base else {})
+        rest = {name: conversion.find(plain_name(name)) for name in targets.tensors}
+        found |= {
+            id(state[name]): each
+            for name, each in targets.checked(rest, base.name if base else "the checkpoint").items()
+        }
+    extra = {name: tensor for name, tensor in saved.items() if name not in state}
+    return {name: found[id(tensor)] for name, tensor in state.items()} | extra
+
+
+def _write_merged(
+    out: Path,
+    model: Any,
+    saved: Mapping[str, Stored],
+    files: Files,
+    base: Source | None,
+    dtype: torch.dtype | None,
+) -> None:
+    if unknown := saved.keys() - model_tensors(model).keys():
+        raise UserError(f"{min(unknown)} has no place in the model that the config describes.")
+    tensors = merged_tensors(model, _filled(model, saved, base))
+    plain = model.get_base_model()
+    ties = getattr(plain, "all_tied_weights_keys", {})
+    if any(tensors.get(target) is not tensors.get(origin) for target, origin in ties.items()):
+        # modules_to_save has trained one of the pair apart from the other.
+        plain.config.tie_word_embeddings = plain.config.get_text_config().tie_word_embeddings = False
+        files = files | {CONFIG: small.config_file(model, files[CONFIG])}
+    write_model(out, model, tensors, files, base, dtype)

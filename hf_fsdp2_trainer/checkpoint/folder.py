@@ -1,0 +1,196 @@
+"""A run's output folder: who may write to it, and which checkpoints it keeps.
+
+Every change is one rename, so a kill at any moment leaves nothing to clean up by hand. Names that start with
+an underscore are not pushed to the Hub.
+"""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from .. import ranks
+from ..console import size, warn
+from ..errors import UserError
+from .export import holds_model
+from .format import MANIFEST, Checkpoint, Damaged, is_stock_checkpoint
+from .lock import Lock, read_owner
+from .model_files import to_json
+from .tensors import flush_folder, write_file
+
+VISIBLE_SECONDS = 10.0
+"""How long a rank looks for the lock. NFS remembers for a while that a name was not there."""
+
+_LOCK, _RECORD, _SAVING, _DELETING = "_lock", "_run.json", "_saving-", "_deleting"
+
+
+class RunFolder:
+    """Methods are for rank 0 unless they say that they are collective."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.damaged: list[Path] = []
+        self._lock: Lock | None = None
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / f"checkpoint-{step}"
+
+    def unfinished(self, step: int) -> Path:
+        return self.path / f"{_SAVING}{step}"
+
+    def steps(self) -> list[int]:
+        names = (
+            re.fullmatch(r"checkpoint-(0|[1-9]\d*)", each.name) for each in self.path.glob("checkpoint-*/")
+        )
+        return sorted(int(name[1]) for name in names if name)
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the folder for this job. Entering is collective."""
+        try:
+            self._check_shared(ranks.on_main(self._claim))
+            yield
+        finally:
+            if self._lock is not None:
+                self._lock.release()
+                self._lock = None
+
+    def _claim(self) -> str:
+        folders = [self.checkpoint(step) for step in self.steps()]
+        ours = (self.path / _RECORD).exists() or any((each / MANIFEST).exists() for each in folders)
+        if not ours and (holds_model(self.path) or any(map(is_stock_checkpoint, folders))):
+            raise UserError(
+                f"{self.path} holds a model that no run of this trainer wrote, and the result would replace "
+                "it.\nChoose another training.output_dir, or empty this one."
+            )
+        lock = Lock(self.path / _LOCK)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except OSError as error:
+            raise UserError(
+                f"training.output_dir: {self.path} can't be written to: {error.strerror}."
+            ) from None
+        self._lock = lock
+        for pattern in (f"{_SAVING}*", _DELETING, "_exporting"):
+            for leftover in self.path.glob(pattern):
+                shutil.rmtree(leftover, ignore_errors=True)
+        return lock.token
+
+    def _check_shared(self, token: str) -> None:
+        def sees_lock() -> bool:
+            for folder in (*reversed(self.path.absolute().parents), self.path):
+                with contextlib.suppress(OSError):
+                    os.close(os.open(folder, os.O_RDONLY))  # makes NFS look again
+            with contextlib.suppress(OSError):
+                return (read_owner(self.path / _LOCK) or {}).get("token") == token
+            return False
+
+        deadline = time.monotonic() + VISIBLE_SECONDS
+        while not (seen := sees_lock()) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        if not all(everyone := ranks.gather(seen)):
+            raise UserError(
+                f"training.output_dir: rank {everyone.index(False)} does not see the {self.path} that "
+                "rank 0 sees, and each rank writes its part of a checkpoint there.\nUse a shared file system."
+            )
+
+    def newest(self) -> Checkpoint | None:
+        """The newest checkpoint that is whole. Collective."""
+        self.damaged = []
+        for step in reversed(ranks.on_main(self.steps)):
+            checkpoint = Checkpoint(self.checkpoint(step))
+            try:
+                checkpoint.verify()
+                return checkpoint
+            except Damaged as error:
+                warn(f"{error} It is passed over, and not deleted.")
+                self.damaged.append(checkpoint.folder)
+        if self.damaged:
+            raise UserError(
+                f"every checkpoint in {self.path} is damaged."
+                "\nRestore one from a copy, or choose another training.output_dir to start again."
+            )
+        return None
+
+    def record(self) -> dict[str, Any]:
+        """Of the last run here: what it was, which checkpoint was named, whether it ended."""
+        try:
+            return json.loads((self.path / _RECORD).read_bytes())
+        except (FileNotFoundError, ValueError):
+            return {}
+
+    def write_record(self, record: dict[str, Any]) -> None:
+        write_file(self.path / f"{_RECORD}.new", [to_json(record)])
+        (self.path / f"{_RECORD}.new").replace(self.path / _RECORD)
+        flush_folder(self.path)
+
+    def _leading_to(self, start: Checkpoint | None) -> list[int]:
+        if start is None or start.folder.resolve() != self.checkpoint(start.step).resolve():
+            return []
+        return [step for step in self.steps() if step <= start.step]
+
+    def set_aside(self, start: Checkpoint | None) -> None:
+        """Rename the checkpoints that do not lead up to `start`: a restart would take them for ours."""
+        moved, leading = [], self._leading_to(start)
+        for step in reversed(self.steps()):
+            folder = self.checkpoint(step)
+            if folder in self.damaged:
+                names = (f"_damaged-{folder.name}" + f"-{number}" * (number > 1) for number in count(1))
+                aside = next(self.path / name for name in names if not (self.path / name).exists())
+            elif step not in leading:
+                aside = self.path / f"_superseded-{folder.name}"
+                if start is not None and aside.resolve() == start.folder.resolve():  # it is about to be read
+                    aside = aside.with_name(f"{aside.name}-2")
+                self.delete(aside)
+            else:
+                continue
+            moved.append(folder.rename(aside).name)
+        if moved:
+            warn(f"this run starts before some checkpoints, which are kept as {', '.join(moved)}.")
+
+    def check_room(
+        self, checkpoint_bytes: int, result_bytes: int, saves: int, keep: int | None, start: Checkpoint | None
+    ) -> None:
+        """`saves` are still to come. An old checkpoint is deleted only after a new one is complete."""
+        there = len(self._leading_to(start))
+        most = min(there + saves, keep + 1) if keep else there + saves
+        at_end = min(most, keep or most)
+        need = max((most - there) * checkpoint_bytes, (at_end - there) * checkpoint_bytes + result_bytes)
+        if saves:
+            need = max(need, checkpoint_bytes)
+        if need > (free := shutil.disk_usage(self.path).free):
+            raise UserError(
+                f"the disk of {self.path} has {size(free)} free, and the run needs {size(need)}: "
+                f"up to {most} checkpoints of {size(checkpoint_bytes)} at once, and a result of "
+                f"{size(result_bytes)}.\n"
+                "Free some space, choose another training.output_dir, or lower training.save_total_limit."
+            )
+
+    def commit(self, step: int, keep: int | None, best: str | None) -> None:
+        """Make a written checkpoint count, then delete the oldest beyond `keep`, but never the `best`."""
+        self.check_lock()
+        self.delete(self.checkpoint(step))
+        self.unfinished(step).rename(self.checkpoint(step))
+        flush_folder(self.path)
+        folders = [self.checkpoint(each) for each in self.steps()]
+        spare = [
+            each for each in folders if each != self.checkpoint(step) and each.name != Path(best or "").name
+        ]
+        for folder in spare[: max(len(folders) - keep, 0) if keep else 0]:
+            self.delete(folder)
+
+    def check_lock(self) -> None:
+        if self._lock is not None:
+            self._lock.check()
+
+    def delete(self, folder: Path) -> None:
+        if folder.exists():
+            shutil.rmtree(self.path / _DELETING, ignore_errors=True)
+            shutil.rmtree(folder.rename(self.path / _DELETING), ignore_errors=True)

@@ -1,0 +1,35 @@
+"""Uploads during training, for `push_to_hub`."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import utils
+from transformers.utils import PushInProgress
+
+
+def upload(repo: str, args: Any, checkpoint: Path, step: int) -> PushInProgress:
+    """Start pushing the model in `output_dir` and, if `hub_strategy` says so, the checkpoint."""
+    push = utils.hf_api().upload_folder
+    common = {"repo_id": repo, "token": args.hub_token, "revision": args.hub_revision, "run_as_future": True}
+    message = f"Training in progress, step {step}"
+    jobs = [
+        push(
+            folder_path=args.output_dir,
+            ignore_patterns=["_*", "checkpoint-*"],
+            commit_message=message,
+            **common,
+        )
+    ]
+    if args.hub_strategy in ("checkpoint", "all_checkpoints"):
+        name = "last-checkpoint" if args.hub_strategy == "checkpoint" else checkpoint.name
+        # A run on fewer ranks writes fewer shards than the one whose checkpoint it replaces.
+        jobs.append(
+            push(
+                folder_path=checkpoint,
+                path_in_repo=name,
+                delete_patterns="shard-*",
+                commit_message=f"{message}, checkpoint",
+                **common,
+            )
+        )
+    return PushInProgress(jobs)

@@ -1,0 +1,194 @@
+"""The half of the trainer that picks a checkpoint, checks that it is this run's, and reads it."""
+
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from .. import ranks
+from ..checkpoint import identity, state
+from ..checkpoint.folder import RunFolder
+from ..checkpoint.format import OPTIMIZER, RANDOM, WEIGHTS, Checkpoint
+from ..checkpoint.load import Targets
+from ..checkpoint.shards import model_tensors
+from ..console import say, warn
+from ..errors import UserError
+
+
+class Resuming(transformers.Trainer):
+    sharded: Any
+    tuned: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._brought = {"optimizer": self.optimizer is not None, "scheduler": self.lr_scheduler is not None}
+        self._run: identity.Run = {}
+        self._resumed: Checkpoint | None = None
+        self._named = False
+        self._random_is_due = False
+        self._epoch = 0
+        self._epoch_began = 0
+        """The steps that were done before this epoch."""
+
+    def _carried_state(self) -> dict[str, Any]:
+        """JSON that a subclass wants back after a resume. Called on every rank; rank 0's is kept."""
+        return {}
+
+    def _restore_carried(self, state: dict[str, Any]) -> None:
+        """Called before the first step of a resumed run."""
+
+    def _adjustable_settings(self) -> dict[str, Any]:
+        """Settings that a resume may change only if the checkpoint is named."""
+        optimizer = (
+            getattr(self.optimizer, "optimizer", self.optimizer) if self._brought["optimizer"] else None
+        )
+        return identity.describe_schedule(
+            self.args, optimizer, self.lr_scheduler if self._brought["scheduler"] else None
+        )
+
+    def _describe_run(self) -> identity.Run:
+        def describe() -> identity.Run:
+            if self.tuned is None:
+                data, hints = identity.describe_dataset(self.train_dataset, self.args), {}
+            else:
+                data, hints = identity.describe_tuned_data(self.tuned)
+            seeds = {"training.seed": self.args.seed, "training.data_seed": self.args.data_seed}
+            return identity.as_json(
+                {
+                    "model": identity.describe_model(self.model, self.sharded.source),
+                    "fixed": identity.describe_trained(self.model) | data | seeds,
+                    "adjustable": self._adjustable_settings(),
+                    "hints": hints,
+                }
+            )
+
+        return ranks.on_main(describe)
+
+    def _find_named(self, name: str | Path, folder: RunFolder) -> Checkpoint:
+        def find() -> Path:
+            for path in (Path(name).expanduser(), folder.path / name):
+                if path.is_dir():
+                    return path
+            there = ", ".join(folder.checkpoint(step).name for step in folder.steps()) or "none"
+            raise UserError(f"resume_from_checkpoint: there is no folder {name}. {folder.path} has: {there}.")
+
+        checkpoint = Checkpoint(ranks.on_main(find))
+        checkpoint.verify()
+        return checkpoint
+
+    def _refuse_other_run(self, checkpoint: Checkpoint, *, named: bool) -> None:
+        where = checkpoint.folder
+        identity.refuse_other_run(checkpoint.run, self._run, where, self.args, checkpoint=where, named=named)
+        if checkpoint.state["optimizer"] is None and not named:
+            raise UserError(
+                f"{where} holds only weights (save_only_model), so the run can't go on as it would have.\n"
+                f"To go on with a new optimizer state, set training.resume_from_checkpoint={where}."
+            )
+
+    def _checkpoint_at(self, path: str | Path) -> Checkpoint:
+        if self._resumed is not None and self._resumed.folder == Path(path):
+            return self._resumed
+        checkpoint = Checkpoint(path)
+        checkpoint.verify()
+        return checkpoint
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        checkpoint = self._checkpoint_at(resume_from_checkpoint)
+        saved = ranks.together(lambda: checkpoint.tensors(WEIGHTS))
+        tensors = model_tensors(self.model)
+        if unknown := [name for name in saved if name not in tensors]:
+            raise UserError(f"{checkpoint.folder} holds {unknown[0]}, which this model does not have.")
+        self.sharded.load(skip=set(saved))
+        targets = Targets(self.model, only=saved)
+        ranks.together(lambda: targets.read_own_rows(targets.checked(saved, str(checkpoint.folder))))
+
+    def _load_best_model(self) -> None:
+        self._load_from_checkpoint(self.state.best_model_checkpoint)
+
+    def _init_training_state(
+        self,
+        max_steps: int,
+        steps_per_epoch: int,
+        epochs: int,
+        resume_from_checkpoint: str | None,
+        trial: Any,
+    ) -> tuple[int, int]:
+        position = super()._init_training_state(
+            max_steps, steps_per_epoch, epochs, resume_from_checkpoint, trial
+        )
+        if self._resumed is None:
+            return position
+        saved = self._resumed.state
+        # Otherwise the checkpoint's intervals would win over the ones asked for.
+        self.state.compute_steps(self.args, max_steps)
+        self.state.train_batch_size = self._train_batch_size
+        if saved["best"] is not None:
+            best = self._resumed.folder.with_name(saved["best"])
+            self.state.best_model_checkpoint = str(best) if ranks.on_main(best.is_dir) else None
+        say(f"Resuming from {self._resumed.folder}, after step {saved['step']} of {max_steps}.")
+        epoch, steps = saved["position"]["epoch"], saved["position"]["steps"]
+        return epoch, 0 if self.args.ignore_data_skip else steps * self.args.gradient_accumulation_steps
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None:
+            return
+        saved = self._checkpoint_at(checkpoint)
+        old, new = saved.run["adjustable"], self._run["adjustable"]
+        changes = identity.differences(old, new)
+        for change in changes:
+            say(f"From here on: {change}.")
+        state.restore_schedule(
+            self.optimizer, self.lr_scheduler, saved.state["schedule"], changed=bool(changes)
+        )
+        if saved.state["optimizer"] is None or old["training.optim"] != new["training.optim"]:
+            warn(f"{saved.folder} has no state for this optimizer, which starts afresh.")
+            return
+        ranks.together(
+            lambda: state.restore_optimizer(
+                self.model,
+                self.optimizer,
+                saved.state["optimizer"],
+                saved.tensors(OPTIMIZER),
+                saved.tensors(WEIGHTS),
+            )
+        )
+
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        scaler = getattr(self.accelerator, "scaler", None)
+        if checkpoint and scaler is not None and (saved := self._checkpoint_at(checkpoint).state["scaler"]):
+            scaler.load_state_dict(saved)
+
+    def _load_rng_state(self, checkpoint: str | None = None) -> None:
+        if self._random_is_due and self._resumed is not None:
+            self._random_is_due = False
+            theirs = self._resumed.tensors(f"{RANDOM}{ranks.rank() % self._resumed.state['ranks']}/")
+            state.restore_random({name: each.whole() for name, each in theirs.items()}, self.args.device)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        # The stock loop restores it after the first batch, too late for a collator that draws.
+        self._load_rng_state()
+        return super().get_batch_samples(*args, **kwargs)
+
+    def _run_epoch(self, *, epoch: int, **kwargs: Any) -> None:
+        self._epoch, self._epoch_began = epoch, self.state.global_step
+        if self._resumed is not None and epoch == kwargs["epochs_trained"]:
+            saved = self._resumed.state
+            # The stock loop would train one step more.
+            if self.state.global_step >= self.state.max_steps or (saved["training_over"] and not self._named):
+                self.control.should_training_stop = True
+                return
+            self._epoch_began -= (
+                kwargs["steps_trained_in_current_epoch"] // self.args.gradient_accumulation_steps
+            )
+            self._restore_progress(saved)
+        super()._run_epoch(epoch=epoch, **kwargs)
+
+    def _restore_progress(self, saved: dict[str, Any]) -> None:
+        """So that the next log line covers the steps since the last one, as it would have."""
+        losses = saved["unlogged_loss"]
+        mean = sum(losses) / len(losses)
+        self._tr_loss.fill_(losses[ranks.rank()] if len(losses) == ranks.world_size() else mean)
+        self._total_loss_scalar -= mean
+        self._globalstep_last_logged = saved["last_logged_step"]
+        self._random_is_due = True
+        self._restore_carried(saved["carried"])

@@ -1,0 +1,113 @@
+"""Ending a run: on request, at the end of a step; or when it hangs, with a message."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .. import ranks
+
+_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+# A launcher passes on a Ctrl-C that the terminal has already sent.
+_ECHO_SECONDS = 1.0
+
+
+class StopRequest:
+    """Notes a signal. The ranks compare notes after each step, so one rank's signal stops them all."""
+
+    def __init__(self) -> None:
+        self.signal = 0
+        self._interrupted: float | None = None
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        before = {number: signal.signal(number, self._note) for number in _SIGNALS if on_main_thread}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            self.signal, self._interrupted = 0, None
+
+    def _note(self, number: int, frame: Any) -> None:
+        if number == signal.SIGINT:
+            self._interrupted = self._interrupted or time.monotonic()
+            if time.monotonic() - self._interrupted > _ECHO_SECONDS:
+                raise KeyboardInterrupt
+        if not self.signal and ranks.rank() == 0:
+            again = " Press Ctrl-C again to quit at once." * (number == signal.SIGINT)
+            # Not through the console, which may be in the middle of a line.
+            with contextlib.suppress(OSError):
+                os.write(
+                    2, f"\n{signal.Signals(number).name}: finishing the step, then saving.{again}\n".encode()
+                )
+        self.signal = number
+
+
+def shield_worker(worker_id: int = 0) -> None:
+    """A loader's `worker_init_fn`: a signal to the whole job must not kill the workers before the save."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    if not hasattr(signal, "sigwaitinfo"):
+        return
+
+    def obey_parent() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=obey_parent, daemon=True).start()
+
+
+class Watchdog:
+    """Ends a rank that makes no progress, just before NCCL would abort it with no word of where."""
+
+    def __init__(self, timeout: float, where: Callable[[], str]) -> None:
+        # Rank 0 speaks first. The others do if it is the one that hangs beyond help.
+        self._limit = timeout * (0.9 if ranks.rank() == 0 else 0.95)
+        self._where = where
+        self._last = time.monotonic()
+        self._pauses = 0
+
+    def progress(self, *_: Any) -> None:
+        self._last = time.monotonic()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            self.progress()
+            self._pauses -= 1
+
+    @contextlib.contextmanager
+    def watching(self, model: Any) -> Iterator[None]:
+        """Each forward pass of `model` is progress. One rank has nobody to wait for."""
+        done = threading.Event()
+        self.progress()
+        if ranks.world_size() > 1:
+            threading.Thread(target=self._watch, args=(done,), daemon=True).start()
+        try:
+            with model.register_forward_pre_hook(self.progress):
+                yield
+        finally:
+            done.set()
+
+    def _watch(self, done: threading.Event) -> None:
+        while not done.wait(min(self._limit / 50, 1.0)):
+            if not self._pauses and time.monotonic() - self._last > self._limit:
+                print(
+                    f"\nerror: stalled {self._where()}: rank {ranks.rank()} has waited {self._limit:.0f} s. "
+                    "Another rank hangs or has lost its network.\nRun the same command to go on from the "
+                    "last checkpoint. If the step is only slow, raise training.ddp_timeout.",
+                    file=sys.stderr,
+                    flush=True,
+                )
+                os._exit(1)  # the main thread is inside a collective, and can't be interrupted
