@@ -1,0 +1,75 @@
+"""Parquet and Arrow, a few rows at a time."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ...errors import UserError
+
+BATCH_ROWS = 128  # Few, because a row can hold images.
+
+
+def read_parquet(path: Path) -> Iterator[dict[str, Any]]:
+    try:
+        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            yield from rows_of(file.iter_batches(BATCH_ROWS, use_threads=False))
+    except pa.ArrowException as error:
+        raise UserError(f"this is not a whole Parquet file ({error})") from None
+
+
+def read_arrow(path: Path) -> Iterator[dict[str, Any]]:
+    try:
+        with pa.memory_map(str(path)) as file:
+            is_stream = file.read(6) != b"ARROW1"
+            file.seek(0)
+            if is_stream:
+                yield from rows_of(pa.ipc.open_stream(file))
+            else:
+                reader = pa.ipc.open_file(file)
+                yield from rows_of(map(reader.get_batch, range(reader.num_record_batches)))
+    except pa.ArrowException as error:
+        raise UserError(f"this is not a whole Arrow file ({error})") from None
+
+
+def rows_of(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
+    for batch in batches:
+        menders = {field.name: mend for field in batch.schema if (mend := _mender(field.type))}
+        for start in range(0, batch.num_rows, BATCH_ROWS):
+            for row in batch.slice(start, BATCH_ROWS).to_pylist():
+                for name, mend in menders.items():
+                    if row[name] is not None:
+                        row[name] = mend(row[name])
+                yield row
+
+
+def _mender(kind: Any) -> Callable[[Any], Any] | None:
+    """What turns a value of this type back into what was written, if anything has to."""
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return _json_or_text
+    if pa.types.is_struct(kind):
+        # Arrow gives each object every key that any has, as nulls. They must not reach a tool call.
+        inner = {field.name: _mender(field.type) or _same for field in kind}
+        return lambda value: {key: inner[key](item) for key, item in value.items() if item is not None}
+    if pa.types.is_map(kind):
+        return dict
+    if pa.types.is_float32(kind):
+        return lambda value: float(f"{value:.7g}")
+    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    if is_list and (each := _mender(kind.value_type)):
+        return lambda value: [None if item is None else each(item) for item in value]
+    return None
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
