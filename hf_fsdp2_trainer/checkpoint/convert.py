@@ -205,9 +205,16 @@ def _write_merged(
     base: Source | None,
     dtype: torch.dtype | None,
 ) -> None:
-    if unknown := saved.keys() - model_tensors(model).keys():
+    state = model_tensors(model)
+    if unknown := saved.keys() - state.keys():
         raise UserError(f"{min(unknown)} has no place in the model that the config describes.")
-    tensors = merged_tensors(model, _filled(model, saved, base))
+    # What a trained copy replaces, such as a new head, the base model need not have.
+    needed = {id(tensor) for name, tensor in state.items() if ".original_module." not in name}
+    copies = {name: name.replace(".original_module.", ".modules_to_save.default.") for name in state}
+    unused = {
+        name: saved[copy] for name, copy in copies.items() if copy in saved and id(state[name]) not in needed
+    }
+    tensors = merged_tensors(model, _filled(model, {**saved, **unused}, base))
     plain = model.get_base_model()
     ties = getattr(plain, "all_tied_weights_keys", {})
     if any(tensors.get(target) is not tensors.get(origin) for target, origin in ties.items()):

@@ -174,11 +174,15 @@ class RunFolder:
             )
 
     def commit(self, step: int, keep: int | None, best: str | None) -> None:
-        """Make a written checkpoint count, then delete the oldest beyond `keep`, but never the `best`."""
+        """Make a written checkpoint count."""
         self.check_lock()
         self.delete(self.checkpoint(step))
         self.unfinished(step).rename(self.checkpoint(step))
         flush_folder(self.path)
+        self.prune(step, keep, best)
+
+    def prune(self, step: int, keep: int | None, best: str | None) -> None:
+        """Delete the oldest checkpoints beyond `keep`, but never that of `step` or the `best`."""
         folders = [self.checkpoint(each) for each in self.steps()]
         spare = [
             each for each in folders if each != self.checkpoint(step) and each.name != Path(best or "").name

@@ -314,6 +314,9 @@ class Checkpointing(Resuming):
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._finish_save()
+        # A kill may have come between the last save and its clean-up.
+        best = self.state.best_model_checkpoint
+        ranks.on_main(lambda: self._folder.prune(self._saved_step, self._keep(), best))
         return super()._finalize_training(*args, **kwargs)
 
     def _load_best_model(self) -> None:
