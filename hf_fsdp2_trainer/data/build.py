@@ -72,8 +72,10 @@ class Builder:
         key = xxhash.xxh3_128_hexdigest(described.encode())
         folders = [[*([folder] if folder else []), Path.cwd()] for folder in origin.folders()]
         flat = [str(folder) for folder in dict.fromkeys(itertools.chain(*folders))]
-        if digest is not None and (found := cache.find(self.root, key, flat)):
-            return found
+        for found in cache.find(self.root, key, flat) if digest else ():
+            # A source that was refused gets another try: its downloads may work now.
+            if not report.too_many_bad(cache.tally_of(found), self.config):
+                return found
         try:
             writer = cache.Writer(self.root)
         except OSError as error:
@@ -102,7 +104,8 @@ class Builder:
 
     def _unwritable(self, error: OSError) -> UserError:
         return UserError(
-            f"The data cache {self.root} can't be written: {error.strerror}. Set data.cache_dir to another folder."
+            f"The data cache {self.root} can't be written: {error.strerror}. "
+            "Set data.cache_dir to another folder."
         )
 
     def _encode(

@@ -92,14 +92,13 @@ def is_whole(folder: Path) -> bool:
         return False
 
 
-def find(root: Path, key: str, folders: list[str]) -> Path | None:
+def find(root: Path, key: str, folders: list[str]) -> Iterator[Path]:
     """`folders` are where media are looked for. They matter only to data that names media files."""
     for folder in sorted(root.glob(f"{key}-*")):
         if is_whole(folder):
             meta = _meta(folder)
             if meta["folders"] in (None, folders) and meta["state"] == _state_of(media_files(folder)):
-                return folder
-    return None
+                yield folder
 
 
 def _state_of(paths: Iterable[str]) -> str:

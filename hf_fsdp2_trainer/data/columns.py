@@ -150,7 +150,7 @@ class Row:
                 ours, [key for key in keys if key not in OURS], n=1, cutoff=0.75
             ):
                 return f' If "{near[0]}" means "{ours}", set data.columns={{{ours}: {near[0]}}}.'
-        return " Name them in data.columns, such as {prompt: ..., completion: ...}, {messages: ...} or {text: ...}."
+        return " Name them in data.columns: {prompt: ..., completion: ...}, {messages: ...} or {text: ...}."
 
 
 class Refused(BadRow):

@@ -1,6 +1,7 @@
 """One raw row to its examples."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -136,7 +137,7 @@ class Encoder:
             findings.facts.add("split")
             if not opening and cuts[-1] - cuts[-2] == 1 and room > 2:
                 cuts[-2] -= 1  # Alone, the end token would not be learned.
-        parts = [opening + ids[start:end] for start, end in zip(cuts, cuts[1:], strict=False)]
+        parts = [opening + ids[start:end] for start, end in itertools.pairwise(cuts)]
         return [Encoded(part, bytearray(b"\1" * len(part))) for part in parts]
 
     def _chat(
@@ -146,8 +147,8 @@ class Encoder:
         if attachments := chat.attachments:
             if self._placer is None:
                 raise Refused(
-                    f"the row has {'an image' if attachments[0].kind == 'image' else 'a video'}, but the model "
-                    "reads only text. Choose a vision-language model, or remove the media from the data."
+                    f"the row has {'an image' if attachments[0].kind == 'image' else 'a video'}, but the "
+                    "model reads only text. Choose a vision-language model, or take the media out."
                 )
             placed = self._placer.locate(attachments, folders, findings.files)
         shown, chat = chat, self._escaped(chat, findings)
@@ -222,13 +223,13 @@ class Encoder:
     def _tokenise(
         self, text: str, spans: list[Span], placed: list[Placed], *, invert: bool = False
     ) -> tuple[Encoded, list[tuple[Placed, int, int]]]:
-        """`spans` are learned, or with `invert` all else is. Also gives the tokens of each image and video."""
+        """`spans` are learned, or with `invert` all else is. Also gives where the media are."""
         slots = self._placer.slots(text, placed) if self._placer else []
         edges = sorted(
             {0, len(text), *(edge for span in spans for edge in span), *(e for s in slots for e in s.span)}
         )
         media = {slot.span[0]: slot for slot in slots}
-        pieces = [media[a].text if a in media else text[a:b] for a, b in zip(edges, edges[1:], strict=False)]
+        pieces = [media[a].text if a in media else text[a:b] for a, b in itertools.pairwise(edges)]
         ids, ranges = self.tokens.encode(pieces)
         bos = self._chat_bos if self._labeller else self.tokens.bos
         shift = int(bos is not None and ids[:1] != [bos])

@@ -1,5 +1,6 @@
 """Rows of every format to a conversation, a document or tokens. Nothing after this knows of formats."""
 
+import re
 from typing import Any
 
 from .attachments import attach
@@ -8,6 +9,8 @@ from .conversation import Conversation, Document, Tokenised, Turn
 from .messages import add_content, link_calls, read_tools, read_turns
 from .types import IGNORE, BadRow
 from .values import as_text, check_nesting, is_blank, key_of, kind_of, structured
+
+_MESSAGES_IN_A_CELL = re.compile(r'\[\s*\{\s*"(role|content)"\s*:.*\}\s*\]\Z', re.DOTALL)
 
 
 def read_row(row: Row, *, system: str | None, sees: bool) -> Conversation | Document | Tokenised:
@@ -86,6 +89,10 @@ def _pair(row: Row) -> Conversation:
     has_media = not is_blank(row.get("images")) or not is_blank(row.get("videos"))
     prompt = "" if has_media and row.get("prompt") == "" else _unboxed(row.need("prompt"))
     completion = _unboxed(row.need("completion"))
+    if isinstance(prompt, str) and _MESSAGES_IN_A_CELL.match(prompt):
+        prompt = _unboxed(structured(prompt, f'"{row.name("prompt")}"'))
+        if isinstance(completion, str) and _MESSAGES_IN_A_CELL.match(completion):
+            completion = _unboxed(structured(completion, f'"{row.name("completion")}"'))
     references: tuple[str, ...] = ()
     if _are_messages(prompt):
         before = read_turns(prompt, row.name("prompt"))

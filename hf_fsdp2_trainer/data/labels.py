@@ -7,7 +7,6 @@ assumes that earlier turns stay the same when later ones are added.
 """
 
 import bisect
-import os
 import re
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from typing import NamedTuple
 from .conversation import Conversation
 from .template import OFFER, Message, Template
 from .types import BadRow
+from .values import shared_length
 
 Span = tuple[int, int]
 
@@ -37,6 +37,7 @@ class Labelled:
 
 class _Tag(NamedTuple):
     turn: int
+    kind: str
     text: str
     start: int
     end: int
@@ -106,7 +107,7 @@ class Labeller:
         found = list(_TAG.finditer(tagged))
         tags: dict[str, _Tag] = {}
         for match in found:  # The first of each: a tool's name comes again with its result.
-            tags.setdefault(match[0], _Tag(tagger.texts[int(match[1])][0], match[0], *match.span()))
+            tags.setdefault(match[0], _Tag(*tagger.texts[int(match[1])], match[0], *match.span()))
         spans = self._spans(chat, messages, tagged + closer, list(tags.values()))
         left_out = _left_out(chat, tagger.texts, {int(match[1]) for match in found})
         if chat.tools and self._ignores_tools(plain, chat, text):
@@ -125,83 +126,93 @@ class Labeller:
         spans: dict[int, list[Span]] = {}
         first = 0
         done = 0
+        is_open = False
         for at, tag in enumerate(tags):
             after = tags[at + 1] if at + 1 < len(tags) else None
             if after is not None and after.turn == tag.turn:
                 continue
             if chat.turns[tag.turn].role == "assistant":
                 before = tags[first - 1] if first else None
-                start = max(done, self._start(chat, messages, tagged, before, tags[first]))
+                start = max(done, self._start(chat, messages, tagged, before, tags[first], is_open))
                 stop = self.template.stop.search(tagged, tag.end, after.start if after else len(tagged))
                 if stop is None and not self._may_stay_open(chat, tag, after):
                     raise BadRow(
-                        f"the chat template writes no end token after turn {tag.turn + 1} (assistant), so its "
-                        f"labels can't be found. {OFFER}"
+                        f"the chat template writes no end token after turn {tag.turn + 1} (assistant), so "
+                        f"its labels can't be found. {OFFER}"
                     )
                 done = stop.end() if stop else tag.end
+                is_open = stop is None and not self.template.only_last_turn_ends
                 spans.setdefault(tag.turn, []).append((start, done))
             first = at + 1
         return spans
 
     def _may_stay_open(self, chat: Conversation, tag: _Tag, after: _Tag | None) -> bool:
-        if chat.turns[tag.turn].calls or not tag.text.endswith("c7qZ"):
+        if tag.kind == "call" or not tag.text.endswith("c7qZ"):
             return False
         return self.template.only_last_turn_ends or (
             after is not None and chat.turns[after.turn].role == "assistant"
         )
 
     def _start(
-        self, chat: Conversation, messages: list[Message], tagged: str, before: _Tag | None, first: _Tag
+        self,
+        chat: Conversation,
+        messages: list[Message],
+        tagged: str,
+        before: _Tag | None,
+        first: _Tag,
+        continues: bool,
     ) -> int:
+        """`continues` says that the template joins this turn to the assistant's turn before it."""
+        if before and before.turn > first.turn:  # Gemma 4 writes a tool's result inside the calling turn.
+            return first.start
         origin = before.end if before else 0
         gap = tagged[origin : first.start]
         key = (chat.turns[before.turn].role if before else "", gap, repr(chat.options))
         if key not in self._headers:
-            # Some templates write a tool's result inside the turn that called it.
-            known = messages[: max(first.turn, before.turn + 1 if before else 0)]
-            self._headers[key] = self._header_length(chat, known, before, gap, first.turn)
+            length = self._prompt_length(chat, messages[: first.turn], before, gap)
+            header = self.template.header
+            if header and (at := gap.find(header, length or 0)) >= 0 and not gap[length or at : at].strip():
+                length = at + len(header)  # The prompt lacks the header, or nothing comes before the turn.
+            if length is None and not continues:
+                raise BadRow(
+                    f"the chat template starts turn {first.turn + 1} (assistant) in another way than its "
+                    f"generation prompt does, so its labels can't be found. {OFFER}"
+                )
+            self._headers[key] = length or 0
         return origin + self._headers[key]
 
-    def _header_length(
-        self, chat: Conversation, known: list[Message], before: _Tag | None, gap: str, turn: int
-    ) -> int:
+    def _prompt_length(
+        self, chat: Conversation, known: list[Message], before: _Tag | None, gap: str
+    ) -> int | None:
+        """How much of `gap`, which runs from the text before a turn to its own, the model would be given."""
+
         def tail(prompt: bool) -> str | None:
-            text = self.template.render(known, chat, prompt=prompt)
-            if before is None:
+            try:
+                text = self.template.render(known, chat, prompt=prompt) if known else None
+            except BadRow:
+                return None
+            if before is None or text is None:
                 return text
             return text.partition(before.text)[2] if before.text in text else None
 
-        if not known:
-            raise BadRow("the conversation opens with the assistant's turn, so there is nothing to answer.")
-        header = tail(prompt=True)
-        if header is not None and gap.startswith(header):
-            return len(header)
-        # The prompt opens a block that this turn lacks, such as <think>, or it follows a turn that changed.
-        if (
-            header is not None
-            and (length := self._matched(header, tail(prompt=False) or "", gap)) is not None
-        ):
+        if (prompt := tail(prompt=True)) is None:
+            return None
+        if gap.startswith(prompt):
+            return len(prompt)
+        # The prompt opens a block that this turn lacks, such as <think>, or the turn before it has changed.
+        shared = shared_length(prompt, tail(prompt=False) or "")
+        if (length := _shared_words(prompt, gap)) > shared:
             return length
-        raise BadRow(
-            f"the chat template starts turn {turn + 1} (assistant) in another way than its generation prompt "
-            f"does, so its labels can't be found. {OFFER}"
-        )
-
-    def _matched(self, header: str, unprompted: str, gap: str) -> int | None:
-        shared = len(os.path.commonprefix([header, unprompted]))
-        length = _shared_words(header, gap)
-        if length > shared:
-            return length
-        cue = header[shared:]
-        opening = _WORD.match(cue.lstrip())
+        cue = prompt[shared:].lstrip()
+        opening = _WORD.match(cue)
         if opening is None or (at := gap.rfind(opening[0])) < 0:
             return None
-        return at + _shared_words(cue.lstrip(), gap[at:])
+        return at + _shared_words(cue, gap[at:])
 
 
 def _shared_words(first: str, second: str) -> int:
     """The length of the common start, not counting half of a tag or word."""
-    common = len(os.path.commonprefix([first, second]))
+    common = shared_length(first, second)
     return next((word.start() for word in _WORD.finditer(first) if word.end() > common), common)
 
 

@@ -219,7 +219,7 @@ def read_tools(value: Any) -> list[dict[str, Any]]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every tool the properties of all the others, as nulls. Only a default can really be null."""
+    """Arrow gives every tool the properties of all the others, as nulls. A default can really be null."""
     if isinstance(value, dict):
         return {k: _without_nulls(v) for k, v in value.items() if v is not None or k in ("default", "const")}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value

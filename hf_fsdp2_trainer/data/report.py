@@ -17,6 +17,10 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def too_many_bad(tally: cache.Tally, config: DataConfig) -> bool:
+    return tally.bad > (0 if config.on_bad_row == "stop" else MOST_BAD * tally.rows)
+
+
 def _line(places: Sequence[str], bad: cache.Bad) -> str:
     return f"{places[bad.file]} {bad.position}: {bad.problem}"
 
@@ -69,7 +73,7 @@ class Report:
         tally = self.tally
         if not tally.rows:
             raise UserError(f"{self.name} has no rows.")
-        if tally.bad and (config.on_bad_row == "stop" or tally.bad > MOST_BAD * tally.rows):
+        if too_many_bad(tally, config):
             listed = list(itertools.islice(cache.bad_rows(self.folder), LISTED))
             raise refusal(self.name, self.places, tally, listed, config, whole=True)
         if tally.bad + tally.facts["unlabelled"] + tally.facts["cut to nothing"] == tally.rows:
@@ -102,7 +106,7 @@ class Report:
             )
         for role in self.with_prefix("role:"):
             notes.append(
-                f'the role "{role}" is not one that we know, and is not learned, in {self._rows(f"role:{role}")}'
+                f'the role "{role}" is not the assistant, so not learned, in {self._rows(f"role:{role}")}'
             )
         notes += self.with_prefix("warning:")
         if unused := list(self.with_prefix("unused:")):

@@ -118,8 +118,8 @@ class _Finder:
             chosen = own if kind is None or (kind, own) == ("csv", "tsv") else kind
             if chosen is None:
                 raise UserError(
-                    f"{self.setting}: the name {path} does not say what kind of file it is. Use .jsonl, .json, "
-                    ".csv, .tsv, .parquet, .arrow or .txt (save a spreadsheet as CSV UTF-8), "
+                    f"{self.setting}: the name {path} does not say what kind of file it is. Use .jsonl, "
+                    ".json, .csv, .tsv, .parquet, .arrow or .txt (save a spreadsheet as CSV UTF-8), "
                     f"or say it: {{path: json, data_files: {path}}}."
                 )
             files.append(DataFile(path, chosen, _shown(path)))
@@ -191,8 +191,9 @@ class _Finder:
         named = {path for files in splits.values() for path in files}
         if not self.split and (stray := [path for path in paths if path not in named]):
             raise UserError(
-                f"{self.setting}: some files in {folder} are named for a split ({min(named).name}) and some are "
-                f"not ({stray[0].name}). Choose with a glob, such as {folder / '*'}{stray[0].suffix}, or a split."
+                f"{self.setting}: some files in {folder} are named for a split ({min(named).name}) and "
+                f"some are not ({stray[0].name}). Choose with a split, or a glob such as "
+                f"{folder / '*'}{stray[0].suffix}."
             )
         return splits[self._choose_split(list(splits))]
 

@@ -12,6 +12,7 @@ import numpy as np
 import xxhash
 
 from .types import IGNORE, Example, Media, Prompt
+from .values import shared_length
 
 if TYPE_CHECKING:
     from .encode import Encoded
@@ -94,7 +95,7 @@ def _pack(example: "Encoded", root: Path) -> bytes:
         "shown": len(example.media),
     }
     if question:
-        shared = len(os.path.commonprefix([question.ids, example.ids]))  # type: ignore[type-var]
+        shared = shared_length(question.ids, example.ids)
         head["question"] = [
             shared,
             question.ids[shared:],

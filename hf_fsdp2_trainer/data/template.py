@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from ..errors import UserError
 from .conversation import Attachment, Call, Conversation, Turn
 from .types import BadRow, MediaKind
+from .values import shared_length
 
 OFFER = "Set model.chat_template to a template that takes it."
 
@@ -32,7 +32,7 @@ def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     def branch(words: list[str]) -> str:
         if len(words) == 1:
             return re.escape(words[0])
-        shared = os.path.commonprefix(words)
+        shared = words[0][: shared_length(words[0], words[-1])]  # They are sorted.
         groups: dict[str, list[str]] = {}
         for word in words:
             groups.setdefault(word[len(shared) : len(shared) + 1], []).append(word[len(shared) :])
@@ -57,8 +57,9 @@ class Template:
         self._added = any_of(token for token in added if token.strip())
         self._as_parts = False
         self._arguments_as_text = False
-        self.cue = ""
-        """The assistant's header, for a template that ignores `add_generation_prompt`."""
+        self.header = ""
+        """What opens an assistant's turn after a user's, where that is known."""
+        self._ignores_prompt = False
         self.stops: set[str] = set()
         """What can end an assistant's turn."""
         self.closers: dict[bool, str] = {}
@@ -122,9 +123,9 @@ class Template:
                 **self._variables | chat.options,
             )
         except Exception as error:  # A template is a program, and can fail in any way.
-            cause = str(error).strip().rstrip(".")[:300] or type(error).__name__
+            cause = str(error).strip().rstrip(".!")[:300] or type(error).__name__
             raise Rejected(f"the chat template rejects this conversation: {cause}. {OFFER}", cause) from None
-        return rendered[0] + self.cue if prompt else rendered[0]
+        return rendered[0] + self.header if prompt and self._ignores_prompt else rendered[0]
 
     def wrapper(self, kind: MediaKind, placeholder: str) -> tuple[str, str]:
         """The tokens that the template writes before and after each image or video."""
@@ -160,25 +161,30 @@ class Template:
         between, last = _between(text, "Ax1", "Qx2"), text.rpartition("Ax2")[2]
         opening = _between(text, "Qx1", "Ax1")
         self.framing = set(self._added.findall(between + last + opening)) - {"<think>", "</think>"}
-        self._study_stops(between, last)
-        prompt = self._sample(chat[:1], prompt=True)
-        if prompt == self._sample(chat[:1]) and opening.startswith(tail := prompt.rpartition("Qx1")[2]):
-            self.cue = opening[len(tail) :].partition("<think>")[0].partition("</think>")[0].rstrip(" ")
+        self._study_stops(opening, between, last)
+        tail, prompted = (self._sample(chat[:1], prompt=on).rpartition("Qx1")[2] for on in (False, True))
+        self._ignores_prompt = tail == prompted
+        if opening.startswith(tail):
+            header = opening if self._ignores_prompt else opening[: shared_length(opening, prompted)]
+            self.header = re.split("</?think>|<$", header[len(tail) :])[0].rstrip(" ")
 
-    def _study_stops(self, between: str, last: str) -> None:
+    def _study_stops(self, opening: str, between: str, last: str) -> None:
         in_middle, at_end = self._added.findall(between), self._added.findall(last)
         eos = self._variables.get("eos_token")
-        if shared := _shared_start(in_middle, at_end):
-            self.stops = {eos if eos in shared else shared[-1]}
+        if shared := at_end[: shared_length(in_middle, at_end)]:
+            # Some templates write the next header even after the last turn.
+            header = self._added.findall(opening)[1:]
+            ending = [shared[0], *itertools.takewhile(lambda token: token not in header, shared[1:])]
+            self.stops = {eos if eos in ending else ending[-1]}
         elif at_end and in_middle and last.startswith(at_end[0]):
             self.stops = {in_middle[0], at_end[0]}  # The last turn has an end token of its own.
         elif in_middle and not last.strip():
             self.stops = {in_middle[0]}  # The model ends its turn by starting the next one.
             self.closers[False] = in_middle[0]
-        elif ending := os.path.commonprefix([between, last]).strip():
-            self.stops = {ending}
+        elif spelled := last[: shared_length(between, last)].strip():
+            self.stops = {spelled}
             self.warning = (
-                f"the chat template ends a turn with {ending!r}, which is not a token of this tokenizer. "
+                f"the chat template ends a turn with {spelled!r}, which is not a token of this tokenizer. "
                 "The model learns to spell it, and generation needs it as a stop string"
             )
         elif at_end:
@@ -191,8 +197,8 @@ class Template:
             self.warning = f"the chat template writes no end token, so {eos} is added after the last answer"
         else:
             raise UserError(
-                "The chat template writes nothing after an answer, and the tokenizer has no end token, so the "
-                "model could never learn to stop. Set model.chat_template to one that ends each turn."
+                "The chat template writes nothing after an answer, and the tokenizer has no end token, so "
+                "the model could never learn to stop. Set model.chat_template to one that ends each turn."
             )
 
     def _study_calls(self) -> None:
@@ -227,9 +233,3 @@ class Rejected(BadRow):
 
 def _between(text: str, before: str, after: str) -> str:
     return text.partition(before)[2].partition(after)[0]
-
-
-def _shared_start(first: list[str], second: list[str]) -> list[str]:
-    return [
-        a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
-    ]

@@ -5,7 +5,6 @@ import functools
 import itertools
 import json
 import operator
-import os
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from .template import any_of
 from .types import BadRow
+from .values import shared_length
 
 _ESCAPE = re.compile(r"Zq7(\d+)t7qZ")
 _START, _END = operator.itemgetter(0), operator.itemgetter(1)
@@ -126,7 +126,7 @@ class Tokens:
         start = 0
         for text in itertools.accumulate(pieces):
             head = self._slow_ids(text)
-            shared = len(os.path.commonprefix([head, ids]))  # type: ignore[type-var]
+            shared = shared_length(head, ids)
             ranges.append((start, min(shared + (shared < len(head)), len(ids))))
             start = shared
         return ids, ranges
@@ -167,5 +167,6 @@ def _check_unicode(text: str) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         raise BadRow(
-            f"the text has half of a surrogate pair (\\u{ord(text[error.start]):04x}), as when an emoji is cut in two."
+            f"the text has half of a surrogate pair (\\u{ord(text[error.start]):04x}), "
+            "as when an emoji is cut in two."
         ) from None

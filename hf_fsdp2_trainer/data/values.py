@@ -3,7 +3,7 @@
 import datetime
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -138,6 +138,12 @@ def kind_of(value: Any) -> str:
         if isinstance(value, kind):
             return name
     return "an object" if isinstance(value, Mapping) else f"of type {type(value).__name__}"
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """How far two sequences start alike."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def excerpt(value: Any, width: int = 60) -> str:

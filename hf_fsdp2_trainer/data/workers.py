@@ -44,7 +44,7 @@ def in_order(work: Callable[[T], R], batches: Iterable[T]) -> Generator[R, None,
     if len(ahead) < 2:
         yield from map(work, itertools.chain(ahead, batches))
         return
-    # Forked like a DataLoader's workers: they inherit `work`, and never touch the process group or the device.
+    # Forked like a DataLoader's workers: they inherit `work`, and never touch the process group or a GPU.
     pool = ProcessPoolExecutor(len(ahead), multiprocessing.get_context("fork"), _start, (work, os.getpid()))
     pending: collections.deque[Future[R]] = collections.deque()
     try:
@@ -66,7 +66,8 @@ def in_order(work: Callable[[T], R], batches: Iterable[T]) -> Generator[R, None,
 def _start(work: Callable[[Any], Any], parent: int) -> None:
     global _work
     _work = work
-    gc.freeze()  # Collecting what was inherited would copy its pages, and could free the parent's device memory.
+    # Collecting what was inherited would copy its pages, and could free the parent's device memory.
+    gc.freeze()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -74,7 +75,7 @@ def _start(work: Callable[[Any], Any], parent: int) -> None:
 
 
 def _die_with(parent: int) -> None:
-    """A worker holds copies of its rank's sockets. Other ranks learn of a killed rank only when these close."""
+    """A worker holds copies of its rank's sockets. Others learn of a killed rank only when these close."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)

@@ -1,4 +1,4 @@
-"""Files to raw rows, streamed. A reader yields (position, row), or (position, BadRow) for one it can't read."""
+"""Files to raw rows, streamed. A reader yields (position, row); a row that it can't read is a BadRow."""
 
 import lzma
 import zlib

@@ -98,7 +98,7 @@ def undecoded(text: str) -> BadRow | None:
     if text.isascii() or not (found := _UNDECODED.search(text)):
         return None
     return BadRow(
-        f"the byte 0x{ord(found.group()) - 0xDC00:02x} is not UTF-8, and other encodings can't be told apart. "
+        f"the byte 0x{ord(found.group()) - 0xDC00:02x} is not UTF-8, and we don't guess encodings. "
         "Save the file as UTF-8, or name its encoding: {path: FILE, encoding: cp1252}."
     )
 

@@ -1,0 +1,156 @@
+"""`hf-fsdp2 inspect`: what the model will see and learn. Loads no weights."""
+
+import itertools
+import json as json_text
+import math
+import sys
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
+from .. import console
+from ..data.encode import tokenizer_of
+from ..data.prepare import Prepared
+from ..data.report import count
+from ..data.steps import Schedule, batch_size_of
+from ..data.store import StoredExamples
+from ..data.types import IGNORE, Example
+from .prepare import read_data
+
+if TYPE_CHECKING:
+    from ..recipe import Recipe
+
+_SHOWN = 3
+_LONGEST_RUN = 4000
+_BINS = 10
+
+
+def run(recipe: "Recipe", *, limit: int | None = None, json: bool = False) -> int:
+    _, processor, prepared = read_data(recipe, tolerant=True)
+    reports = [report for own in prepared.reports.values() for report in own]
+    examples = prepared.train if prepared.train is not None else prepared.eval
+    assert examples is not None
+    bad_rows = (line for report in reports for line in report.bad_rows())
+    notes = [note for report in reports for note in report.notes(recipe.data)]
+    if json:
+        for line in itertools.chain(notes, bad_rows):
+            console.warn(line)
+    else:
+        page = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        _show_examples(page, examples, tokenizer_of(processor), _SHOWN if limit is None else limit)
+        for line in itertools.chain(_summary(recipe, prepared), notes):
+            page.print(_safe(line))
+        if bad := sum(report.tally.bad for report in reports):
+            page.print(f"\n{count(bad, 'bad row')}:", style="bold")
+            for line in bad_rows:
+                page.print(_safe(line))
+    for report in reports:
+        report.check(recipe.data)
+    if json:
+        for index in range(len(examples))[:limit]:
+            print(json_text.dumps(_record(examples.row(index), examples[index])))
+    return 0
+
+
+def _record(row: int, example: Example) -> dict[str, Any]:
+    kinds = [media.kind for media in example.media]
+    return {
+        "row": row,
+        "input_ids": example.input_ids.tolist(),
+        "labels": example.labels.tolist(),
+        "images": kinds.count("image"),
+        "videos": kinds.count("video"),
+    }
+
+
+def _safe(text: str) -> str:
+    encoding = sys.stdout.encoding or "utf-8"
+    return console.printable(text).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _show_examples(page: Console, examples: StoredExamples, tokenizer: Any, limit: int) -> None:
+    opening, closing = ("⟦", "⟧") if _safe("⟦") == "⟦" else ("[[", "]]")
+    added = tokenizer.added_tokens_decoder
+    shown = range(len(examples))[:limit]
+    if shown:
+        page.print(f"The model learns what is between {opening} and {closing}.\n")
+    for index in shown:
+        example = examples[index]
+        tokens = count(len(example.input_ids), "token")
+        title = f"{example.where}: {tokens}, {examples.label_counts[index]:,} learned"
+        page.print(_safe(", ".join([title, *(media.name for media in example.media)])), style="bold")
+        text = Text()
+        pairs = zip(example.input_ids.tolist(), example.labels.tolist(), strict=True)
+        for learned, run_of in itertools.groupby(pairs, key=lambda pair: pair[1] != IGNORE):
+            part = _safe(_decoded([token for token, _ in run_of], tokenizer, added))
+            text.append(*((f"{opening}{part}{closing}", "bold green") if learned else (part, "dim")))
+        page.print(text)
+        page.print()
+
+
+def _decoded(ids: list[int], tokenizer: Any, added: dict[int, Any]) -> str:
+    """With an image's hundreds of equal tokens as one, and the middle of a very long text left out."""
+    parts = []
+    pending: list[int] = []
+    for token, repeats in itertools.groupby(ids):
+        times = len(list(repeats))
+        if times > 3 and token in added:
+            parts += [pending, f"{added[token].content}(x{times})"]
+            pending = []
+        else:
+            pending += [token] * times
+    text = "".join(
+        part if isinstance(part, str) else tokenizer.decode(part, clean_up_tokenization_spaces=False)
+        for part in [*parts, pending]
+    )
+    if len(text) <= _LONGEST_RUN:
+        return text
+    half = _LONGEST_RUN // 2
+    return f"{text[:half]} (... {len(text) - 2 * half:,} more characters ...) {text[-half:]}"
+
+
+def _summary(recipe: "Recipe", prepared: Prepared) -> list[str]:
+    lines = []
+    for report in itertools.chain(*prepared.reports.values()):
+        formats = report.with_prefix("format:")
+        found = ", ".join(
+            name if len(formats) == 1 else f"{name} ({rows:,})" for name, rows in formats.items()
+        )
+        lines.append(f"{report.name}: {count(report.tally.rows, 'row')}; format: {found or 'none found'}")
+    for side, examples in (("Training", prepared.train), ("Evaluation", prepared.eval)):
+        if examples is not None and len(examples):
+            tokens, labels = int(examples.lengths.sum()), int(examples.label_counts.sum())
+            lines.append(
+                f"{side}: {count(len(examples), 'example')}, {count(tokens, 'token')}, "
+                f"{labels:,} labelled ({labels / tokens:.0%})"
+            )
+    if prepared.train is not None and len(prepared.train):
+        lines += [_steps(recipe, prepared.train), "", *_histogram(prepared.train.lengths), ""]
+    facts = [report.tally.facts for report in itertools.chain(*prepared.reports.values())]
+    if not any(own["cut"] or own["cut to nothing"] for own in facts):
+        lines.append(f"data.max_length={recipe.data.max_length} cuts nothing.")
+    return lines
+
+
+def _steps(recipe: "Recipe", examples: StoredExamples) -> str:
+    training = recipe.training
+    size = batch_size_of(recipe.data, examples.lengths)
+    in_epoch = len(Schedule(len(examples), size, None, bool(training.get("dataloader_drop_last"))))
+    total = training.get("max_steps") or -1
+    if total <= 0:
+        total = math.ceil(training.get("num_train_epochs", 1) * in_epoch)
+    return f"Steps: {total:,} of {count(size, 'example')} each; an epoch has {in_epoch:,}"
+
+
+def _histogram(lengths: np.ndarray) -> list[str]:
+    shortest, longest = int(lengths.min()), int(lengths.max())
+    width = math.ceil((longest - shortest + 1) / _BINS)
+    counts = np.bincount((lengths - shortest) // width).tolist()
+    lines = [f"Tokens in an example: median {np.median(lengths):,.0f}, longest {longest:,}"]
+    for index, number in enumerate(counts):
+        low = shortest + index * width
+        bar = "#" * math.ceil(40 * number / max(counts))
+        lines.append(f"{low:>8,} - {min(low + width - 1, longest):<8,}{bar} {number:,}")
+    return lines
