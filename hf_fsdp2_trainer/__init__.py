@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .assembly import shard_model
     from .cache_pytree import register_cache_pytree
     from .data.config import DataConfig
     from .models.config import ModelConfig
-    from .assembly import shard_model
     from .sharding.config import ShardingConfig
     from .sharding.parking import offload
     from .trainer.core import FSDP2Trainer, Trainer

@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -9,10 +10,14 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from .errors import UserError
+
 T = TypeVar("T")
 
 # Downloads and tokenising take as long as they take. A rank that dies closes its sockets, which ends the wait.
 _PATIENCE = timedelta(days=7)
+
+_visits: Counter[str] = Counter()
 
 
 def rank() -> int:
@@ -98,3 +103,27 @@ def on_main(work: Callable[[], T]) -> T:
     """Run `work` on rank 0. Every rank gets its result or its error."""
     _, results = _attempt(lambda: work() if rank() == 0 else None, share=True)
     return results[0]  # type: ignore[return-value]
+
+
+def expect_everyone(action: str, seconds: float = 20) -> None:
+    """Fail, where a collective would hang, if rank 0 is the only one to get here.
+
+    The other ranks wait for rank 0 as long as it takes, since scripts often give it extra work.
+    """
+    if _alone():
+        return
+    store = dist.distributed_c10d._get_default_store()
+    key = f"hf_fsdp2/{action}/{_visits[action]}"
+    if rank() != 0:
+        if store.add(f"{key}/arrived", 1) == world_size() - 1:
+            store.set(key, "all")
+    else:
+        try:
+            store.wait([key], timedelta(seconds=seconds))
+        except dist.DistError:
+            raise UserError(
+                f"{action} was called on rank 0, and {seconds:.0f} s later not on all other ranks. Each rank "
+                "holds only a slice of the weights, so all must take part.\n"
+                "Call it on every rank, outside any `if rank == 0`. Only rank 0 need use the result."
+            ) from None
+    _visits[action] += 1

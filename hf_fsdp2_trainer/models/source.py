@@ -15,3 +15,5 @@ class Source:
     folder: Path
     """On rank 0, the config, tokenizer and processor files. Weights are there once they are fetched."""
     trust_remote_code: bool = False
+    adapter: Path | None = None
+    """A PEFT adapter that goes on top. The other fields then describe its base model."""

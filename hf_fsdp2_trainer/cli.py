@@ -1,0 +1,124 @@
+"""The `hf-fsdp2` command. It imports a command's module, and so torch, only when it runs it."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+from . import launch
+from .errors import Stopped, UserError
+
+_ON_A_RECIPE = {
+    "plan": ("will it fit?", ("fit", "json")),
+    "inspect": ("what will the model see and learn?", ("limit", "json")),
+    "prepare": ("download and tokenise, with no GPU", ()),
+    "train": ("train, or go on from the last checkpoint", ("nproc",)),
+    "evaluate": ("answer and score data.eval with model.name", ("nproc", "json")),
+}
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+_FLAGS: dict[str, dict[str, Any]] = {
+    "fit": {"action": "store_true", "help": "find the fastest settings that fit"},
+    "json": {"action": "store_true", "help": "print only JSON on standard output"},
+    "limit": {"type": _count, "metavar": "N", "help": "show N examples"},
+    "nproc": {
+        "type": _count,
+        "metavar": "N",
+        "help": "ranks to start here (default: the visible GPUs, or 1)",
+    },
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="hf-fsdp2", description="Fine-tune Hugging Face models on PyTorch FSDP2."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    recipes = commands.add_parser("recipes", help="list the bundled recipes, or print one")
+    recipes.add_argument("name", nargs="?", metavar="NAME")
+    for name, (purpose, flags) in _ON_A_RECIPE.items():
+        command = commands.add_parser(name, help=purpose, description=purpose)
+        command.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a bundled recipe's name")
+        command.add_argument(
+            "overrides", nargs="*", default=[], metavar="key=value", help="such as training.max_steps=10"
+        )
+        for flag in flags:
+            command.add_argument(f"--{flag}", **_FLAGS[flag])
+    export = commands.add_parser("export", help="a checkpoint or adapter to a Hugging Face folder")
+    export.add_argument("source", metavar="SOURCE", help="a checkpoint or an adapter's folder")
+    export.add_argument("out", metavar="OUT", help="the folder to write")
+    export.add_argument("--merge", action="store_true", help="fold LoRA into the base weights")
+    export.add_argument("--dtype", metavar="D", help="such as bfloat16 (default: the base model's)")
+    return parser
+
+
+def _run(arguments: list[str]) -> int:
+    parser = _parser()
+    parsed, rest = parser.parse_known_args(arguments)  # overrides may also follow a flag
+    options = vars(parsed)
+    name = options.pop("command")
+    if rest and (name not in _ON_A_RECIPE or any(item.startswith("-") for item in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if name not in _ON_A_RECIPE:
+        return import_module(f".commands.{name}", __package__).run(**options)
+
+    from .recipe import load_recipe
+
+    recipe = load_recipe(options.pop("recipe"), [*options.pop("overrides"), *rest])
+    if "nproc" in options:
+        count = options.pop("nproc")
+        if not launch.is_launched():
+            count = count or _visible_gpus(recipe)
+            if count != 1 or _visible_gpus(recipe) > 1:
+                return launch.launch(arguments, count)
+        elif count and count != int(os.environ.get("LOCAL_WORLD_SIZE", count)):
+            raise UserError(
+                f"--nproc {count} is not what the launcher started. Under a launcher, leave it out."
+            )
+    recipe.training_values()
+    recipe.peft_config()
+    return import_module(f".commands.{name}", __package__).run(recipe, **options)
+
+
+def _visible_gpus(recipe: Any) -> int:
+    from . import runtime
+
+    return 1 if recipe.training.get("use_cpu") else max(runtime.gpu_count(), 1)
+
+
+def run(arguments: Sequence[str]) -> int:
+    """The command's exit code."""
+    try:
+        return _run(list(arguments))
+    except (Stopped, KeyboardInterrupt):
+        return Stopped.exit_code if "train" in arguments[:1] else 1
+    except BrokenPipeError:  # such as `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except Exception as error:
+        return launch.report_failure(error)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    code = run(sys.argv[1:] if arguments is None else arguments)
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_initialized():
+        if code not in (0, Stopped.exit_code):
+            # An orderly shutdown would wait for ranks that are stuck in a collective.
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(code)
+        distributed.destroy_process_group()
+    sys.exit(code)
+
+
+if __name__ == "__main__":
+    main()

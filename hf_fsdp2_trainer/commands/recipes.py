@@ -1,0 +1,16 @@
+"""`hf-fsdp2 recipes`."""
+
+from ..errors import UserError
+from ..recipe_file import bundled_recipes, nearest
+
+
+def run(name: str | None) -> int:
+    recipes = bundled_recipes()
+    if name is None:
+        for each, path in recipes.items():
+            print(f"{each:<26}{path.read_text().splitlines()[0].removeprefix('# ')}")
+    elif name in recipes:
+        print(recipes[name].read_text(), end="")
+    else:
+        raise UserError(f"There is no bundled recipe {name}.{nearest(name, recipes)}")
+    return 0

@@ -1,0 +1,105 @@
+"""A model's config, its processor, and the model itself with no weights."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+from torch import nn
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig
+
+from ..errors import UserError
+from .config import ModelConfig
+from .families import has_tower
+from .hub import locate as locate
+from .source import Source
+
+
+def load_config(source: Source) -> Any:
+    try:
+        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
+    except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"{source.name} brings Python code of its own. Read it, then set model.trust_remote_code=true."
+            ) from None
+        raise UserError(f"{source.name}: config.json can't be read. {error}") from None
+    return config
+
+
+def load_processor(source: Source, config: ModelConfig) -> Any:
+    """The tokenizer or, for a vision model, the processor."""
+    folder = source.folder
+    if source.adapter is not None and (source.adapter / "tokenizer_config.json").is_file():
+        folder = source.adapter
+    kind = AutoProcessor if has_tower(load_config(source)) else AutoTokenizer
+    remedy = "Copy the base model's tokenizer and processor files into the model's folder."
+    try:
+        processor = kind.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise UserError(f"{source.name}: the tokenizer can't be loaded. {error}\n{remedy}") from None
+    tokenizer = tokenizer_of(processor)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes up when it finds no files
+        raise UserError(f"{source.name} has no tokenizer.\n{remedy}")
+    apply_chat_template(processor, config)
+    return processor
+
+
+def apply_chat_template(processor: Any, config: ModelConfig) -> None:
+    if config.chat_template is None:
+        return
+    try:
+        template = Path(config.chat_template).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"model.chat_template must name a Jinja file in UTF-8: {error}") from None
+    processor.chat_template = tokenizer_of(processor).chat_template = template
+
+
+def tokenizer_of(processor: Any) -> Any:
+    return getattr(processor, "tokenizer", processor)
+
+
+def build_empty(config: Any, dtype: torch.dtype, source: Source | None, *, causal: bool) -> nn.Module:
+    """The model with its parameters on the meta device and its buffers real.
+
+    With `causal` it has a language head, whatever head it was saved with.
+    """
+    config = copy.deepcopy(config)
+    saved_as = getattr(transformers, (config.architectures or [""])[0], None)
+    with torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
+        if saved_as is not None and not causal:
+            model = saved_as._from_config(config, dtype=dtype)
+        else:
+            trusted = source is not None and source.trust_remote_code
+            model = _causal_class(config).from_config(config, dtype=dtype, trust_remote_code=trusted)
+    model.tie_weights()  # an empty parameter is made anew each time that it is assigned
+    if source is not None:
+        model.name_or_path = model.config.name_or_path = source.name
+        if (source.folder / "generation_config.json").is_file() and model.can_generate():
+            model.generation_config = GenerationConfig.from_pretrained(source.folder)
+    return model.eval()
+
+
+def _causal_class(config: Any) -> Any:
+    if has_tower(config) and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
+    if not known or getattr(config, "is_encoder_decoder", False):
+        raise UserError(
+            f"model.name: a {config.model_type} model is not a causal language model.\n"
+            "Train it from Python, with your own dataset and collator."
+        )
+    return transformers.AutoModelForCausalLM
+
+
+def rebuild_buffers(model: Any) -> None:
+    """Give values to the buffers of a model that was made on the meta device. Files don't hold them all."""
+    if not any(buffer.is_meta for buffer in model.buffers()):
+        return
+    with torch.device("cpu"), torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
+        twin = type(model)._from_config(copy.deepcopy(model.config), dtype=model.dtype)
+    for name, buffer in twin.named_buffers(remove_duplicate=False):
+        path, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(path), leaf, buffer)

@@ -1,0 +1,89 @@
+"""Greedy answers from a sharded model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .. import ranks
+from ..data.types import BadRow, MediaCodec, Prompt
+from ..errors import UserError
+from .loss import evaluating
+
+# Every token gathers every block, so text prompts share their passes.
+_BATCH_SIZE = 16
+_BATCH_TOKENS = 16384
+
+
+def answer(
+    model: Any, tokenizer: Any, prompts: Sequence[Prompt], codec: MediaCodec | None, max_new_tokens: int
+) -> list[str]:
+    """The answers, in order, on every rank. The ranks share the work."""
+    size = 1 if codec is not None else _BATCH_TOKENS // max((len(p.input_ids) for p in prompts), default=1)
+    size = max(1, min(size, _BATCH_SIZE))
+    per_round = size * ranks.world_size()
+    answers: dict[int, str] = {}
+    with evaluating(model):
+        for start in range(0, len(prompts), per_round):
+            mine = range(start + ranks.rank(), min(start + per_round, len(prompts)), ranks.world_size())
+            batch = [
+                prompts[index] for index in mine or [start]
+            ]  # a rank with no prompt must still take part
+            texts = _generate(model, tokenizer, batch, codec, max_new_tokens if mine else 1)
+            answers.update(zip(mine, texts, strict=False))
+    everyone = {index: text for theirs in ranks.gather(answers) for index, text in theirs.items()}
+    return [everyone[index] for index in range(len(prompts))]
+
+
+def room_for(prompts: Sequence[Prompt], tokenizer: Any) -> int:
+    """New tokens to allow: twice the longest reference answer, and a few more."""
+    references = [text for prompt in prompts for text in prompt.references]
+    longest = max((len(tokenizer.encode(text, add_special_tokens=False)) for text in references), default=0)
+    return min(2 * longest + 8, 1024)
+
+
+def _generate(
+    model: Any, tokenizer: Any, batch: list[Prompt], codec: MediaCodec | None, max_new_tokens: int
+) -> list[str]:
+    configured = model.generation_config.eos_token_id
+    ends = {tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])} - {None}
+    inputs = ranks.together(lambda: _inputs(batch, codec, min(ends, default=0)))
+    device = next(model.parameters()).device_mesh.device_type
+    output = model.generate(
+        **{
+            key: value.to(device) if isinstance(value, torch.Tensor) else value
+            for key, value in inputs.items()
+        },
+        max_new_tokens=max_new_tokens,
+        max_length=None,
+        do_sample=False,
+        num_beams=1,
+        repetition_penalty=1.0,
+        temperature=1.0,
+        top_p=1.0,
+        top_k=50,  # the three defaults keep a model's sampling settings from drawing a warning
+        use_cache=True,
+        eos_token_id=sorted(ends) or None,
+        pad_token_id=min(ends, default=0),
+    )
+    texts = []
+    for row in output[:, inputs["input_ids"].shape[1] :].tolist():
+        end = next((place for place, token in enumerate(row) if token in ends), len(row))
+        texts.append(tokenizer.decode(row[:end], skip_special_tokens=True))
+    return texts
+
+
+def _inputs(batch: list[Prompt], codec: MediaCodec | None, filler: int) -> dict[str, Any]:
+    longest = max(len(prompt.input_ids) for prompt in batch)
+    input_ids = torch.full((len(batch), longest), filler)
+    attention_mask = torch.zeros_like(input_ids)
+    for row, prompt in enumerate(batch):
+        input_ids[row, -len(prompt.input_ids) :] = torch.tensor(prompt.input_ids)
+        attention_mask[row, -len(prompt.input_ids) :] = 1
+    inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
+    if codec is None:
+        return inputs
+    try:
+        return inputs | codec.collate([codec.decode(batch[0].input_ids, batch[0].media)], packed=False)
+    except BadRow as error:
+        raise UserError(f"{batch[0].where}: {error}") from None

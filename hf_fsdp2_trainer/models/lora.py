@@ -1,0 +1,124 @@
+"""LoRA adapters and frozen parts."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from peft import get_peft_model
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from ..errors import UserError
+from .config import Part
+from .names import plain_name
+from .parts import part_of_module, parts_of
+from .tensors import replace_parameters
+
+
+def add_adapters(model: Any, peft_config: Any, source_revision: str | None = None) -> nn.Module:
+    """Wrap the model as `get_peft_model` does, with the same random draws, also if it has no weights yet.
+
+    New adapters get real values. Base weights that were on the meta device, and copies of them, stay there.
+    """
+    config = copy.deepcopy(peft_config)
+    if _is_lora(config) and config.target_modules is None and not config.target_parameters:
+        config.target_modules = _language_linears(model)
+    if config.task_type is None and type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")):
+        config.task_type = "CAUSAL_LM"
+    empty = {name for name, weight in model.named_parameters(remove_duplicate=False) if weight.is_meta}
+    if empty:
+        _refuse_what_reads_weights(config)
+    # PEFT puts an adapter where its base weight is. One zero, stretched, stands in at no cost.
+    replace_parameters(
+        model, lambda _, old: torch.zeros((), dtype=old.dtype).expand(old.shape) if old.is_meta else None
+    )
+    try:
+        wrapped = get_peft_model(model, config, revision=source_revision)
+    except ValueError as error:
+        raise UserError(f"lora: {error}") from None
+    replace_parameters(wrapped, lambda name, old: old.to("meta") if plain_name(name) in empty else None)
+    return wrapped
+
+
+def _is_lora(config: Any) -> bool:
+    return config.peft_type == "LORA"
+
+
+def _language_linears(model: nn.Module) -> list[str] | str:
+    """Short names, which every server understands, unless they would match outside the language model."""
+    inside, outside = set(), set()
+    for name, module in model.named_modules():
+        wanted = isinstance(module, nn.Linear | Conv1D) and part_of_module(model, name) == "language"
+        in_a_block = any(step.isdigit() for step in name.split("."))
+        (inside if wanted and in_a_block else outside).add(name)
+    short = {name.rpartition(".")[2] for name in inside}
+    if short.isdisjoint(name.rpartition(".")[2] for name in outside):
+        return sorted(short)
+    patterns = {r"\.".join(r"\d+" if step.isdigit() else step for step in name.split(".")) for name in inside}
+    return "|".join(sorted(patterns))
+
+
+def _refuse_what_reads_weights(config: Any) -> None:
+    if not _is_lora(config):
+        setting = f"{type(config).__name__} may read"
+    elif config.init_lora_weights not in (True, False, "gaussian", "orthogonal"):
+        setting = f"lora.init_lora_weights={config.init_lora_weights} reads"
+    elif config.trainable_token_indices or config.layer_replication:
+        setting = "lora.trainable_token_indices and lora.layer_replication read"
+    else:
+        return
+    raise UserError(
+        f"{setting} whole base weights, which no rank holds when the model is loaded by name.\n"
+        "Leave it out or, in Python, pass a loaded model."
+    )
+
+
+def start_magnitudes(model: nn.Module) -> None:
+    """DoRA starts from the row norms of the base weights, which were not there when it was set up."""
+    for module in model.modules():
+        for adapter, magnitude in getattr(module, "lora_magnitude_vector", {}).items():
+            base: Any = module.get_base_layer()  # type: ignore[operator]
+            if type(base) is not nn.Linear or module.lora_B[adapter].weight.to_local().any():  # type: ignore[index, union-attr]
+                raise UserError(
+                    "lora.use_dora needs unquantised linear targets and adapters that start at zero when the "
+                    "model is loaded by name. Leave it out or, in Python, pass a loaded model."
+                )
+            with torch.no_grad():
+                rows = base.weight.to_local()  # type: ignore[operator]
+                magnitude.weight.to_local().copy_(rows.float().norm(dim=1))
+
+
+def parts_meant(named: Iterable[Part], model: nn.Module, key: str) -> dict[str, Part]:
+    """For each parameter that one of the `named` parts covers, that part. `language` takes in `embeddings`."""
+    named = set(named)
+    if not named:
+        return {}
+    parts = parts_of(model)
+    if absent := named - set(parts.values()):
+        raise UserError(f"{key} names {', '.join(sorted(absent))}, but this model has no such part.")
+    if "embeddings" not in named:
+        parts = {name: "language" if part == "embeddings" else part for name, part in parts.items()}
+    return {name: part for name, part in parts.items() if part in named}
+
+
+def freeze(model: nn.Module, parts: Iterable[Part]) -> None:
+    frozen = parts_meant(parts, model, "model.freeze")
+    for name in frozen:
+        model.get_parameter(name).requires_grad_(False)
+    if frozen and not any(weight.requires_grad for weight in model.parameters()):
+        raise UserError("model.freeze leaves nothing to train. Take a part off the list.")
+
+
+def start_empty_adapters(model: Any) -> None:
+    """Give first values to adapters that PEFT made on the meta device, beside their base weights."""
+    for module in model.modules():
+        for adapter, down in getattr(module, "lora_A", {}).items():
+            if down.weight.is_meta:
+                config = model.peft_config[adapter]
+                _refuse_what_reads_weights(config)
+                down.to_empty(device="cpu")
+                module.lora_B[adapter].to_empty(device="cpu")
+                down.reset_parameters()
+                module.lora_B[adapter].reset_parameters()
+                module.reset_lora_parameters(adapter, config.init_lora_weights)

@@ -1,0 +1,397 @@
+"""`FSDP2Trainer`: what happens in which order. The work is in the bases and the parts."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from transformers import PrinterCallback, TrainingArguments, set_seed
+from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
+
+from .. import cache_pytree, optim, ranks, runtime
+from ..assembly import Use, assemble
+from ..data.config import DataConfig
+from ..errors import Failure, UserError
+from ..models.build import apply_chat_template, load_config, load_processor
+from ..models.config import ModelConfig
+from ..models.hub import locate, source_of_loaded
+from ..models.lora import parts_meant
+from ..models.names import unwrap
+from ..planning import oom
+from ..recipe import Recipe, load_recipe
+from ..sharding import parking
+from ..sharding.config import ShardingConfig
+from ..sharding.mesh import check_replicas
+from ..sharding.shard import units
+from . import arguments, summary
+from .checkpointing import Checkpointing
+from .meter import Meter
+from .optimizing import Optimizing, follow_shards
+from .reporting import MetricsFile, Profile, ProgressBar
+from .tuned import Tuned
+from .tuned_path import TunedPath
+
+
+class OutOfMemory(Failure, torch.OutOfMemoryError):
+    pass
+
+
+class FSDP2Trainer(TunedPath, Optimizing, Checkpointing):
+    """`transformers.Trainer`, with the model sharded by FSDP2. Build it and call it on every rank.
+
+    It takes the stock arguments, and `model` may also be a name, a folder or a `ModelConfig`.
+
+    Args:
+        data: Turns on the tuned path. Datasets are then raw rows, and are templated, packed and balanced here.
+        sharding: With neither this nor `data`, precision and recomputation follow `args`.
+        peft_config: Adapters to add, such as a `LoraConfig`.
+        save_every_minutes: Checkpoints by the clock, as well as by `args.save_strategy`.
+        profile: Write a trace of three steps to `output_dir`.
+    """
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: TrainingArguments | None = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        model_init: Callable[..., Any] | None = None,
+        compute_loss_func: Callable[..., Any] | None = None,
+        compute_metrics: Callable[..., Any] | None = None,
+        callbacks: list[Any] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        optimizer_cls_and_kwargs: Any = None,
+        preprocess_logits_for_metrics: Callable[..., Any] | None = None,
+        *,
+        data: DataConfig | None = None,
+        sharding: ShardingConfig | None = None,
+        peft_config: Any = None,
+        save_every_minutes: float | None = None,
+        profile: bool = False,
+        _recipe: Recipe | None = None,
+        _load_late: bool = False,
+    ) -> None:
+        # Everything that can be refused is refused before a weight is read.
+        arguments.check_launcher()
+        self.args = args = args or TrainingArguments("tmp_trainer")
+        arguments.check(args, tuned=data is not None)
+        sharding, stock_numbers = arguments.sharding_for(args, sharding, tuned=data is not None)
+        check_replicas(sharding.replicas, args.world_size)
+        self._check_optimizer(sharding, own=optimizers[0] is not None or optimizer_cls_and_kwargs is not None)
+        if (model is None) == (model_init is None):
+            raise UserError("Pass either model or model_init.")
+        self.compute_loss_func, self.model_init, self._recipe = compute_loss_func, model_init, _recipe
+        if data is not None:
+            self._check_tuned(data_collator, compute_metrics or preprocess_logits_for_metrics)
+        device = runtime.start(args.device.type, args.ddp_timeout)
+
+        set_seed(args.seed)
+        if model_init is not None:
+            model = super().call_model_init()
+        if isinstance(model, str | os.PathLike):
+            model = ModelConfig(os.fspath(model))
+        source = locate(model) if isinstance(model, ModelConfig) else None
+        self._learning_rates = model.learning_rates if source else {}
+        self.tuned = None
+        if data is not None:
+            processing_class = _processor(model, source, processing_class)
+            config = load_config(source) if source else unwrap(model).config
+            self.tuned = Tuned(data, args, config, processing_class, train_dataset, eval_dataset)
+            train_dataset, eval_dataset = self.tuned.train, self.tuned.eval
+        elif source and model.chat_template:
+            raise UserError("model.chat_template is for raw rows. Pass data=DataConfig(), or leave it out.")
+
+        options = {"backend": args.torch_compile_backend, "mode": args.torch_compile_mode}
+        use = Use(
+            data is not None, stock_numbers, {key: value for key, value in options.items() if value}, device
+        )
+        self._assemble = lambda model, source=None: assemble(
+            model, sharding, peft_config=peft_config, use=use, source=source
+        )
+        self._follows_args = stock_numbers is not None
+        set_seed(args.seed)  # adapters start the same whether or not the data was in the cache
+        self._adopt(self._assemble(model, source))
+        if optimizers[0] is not None:
+            follow_shards(optimizers[0], self.sharded)
+        self.sharded.renamed.clear()  # these hold the whole weights
+        self._check_learning_rates(own_optimizer=optimizers[0] is not None)
+
+        self.meter = Meter(device)
+        self._metrics: dict[str, Any] = {}
+        self._metrics_file = MetricsFile()
+        self._answers: list[dict[str, str]] = []
+        self._displays: list[Any] = [
+            *([ProgressBar()] if self.tuned else []),
+            *([Profile()] if profile else []),
+        ]
+        config = getattr(self.sharded.model, "config", None)
+        own_use_cache = {
+            key: value for key, value in getattr(config, "__dict__", {}).items() if key == "use_cache"
+        }
+        hidden = {"fsdp": None, "fsdp_plugin_args": None, "torch_compile_backend": "no"}
+        with arguments.overridden(args, **hidden):
+            super().__init__(
+                model=self.sharded.model,
+                args=args,
+                data_collator=data_collator,
+                train_dataset=train_dataset,
+                eval_dataset=eval_dataset,
+                processing_class=processing_class,
+                compute_loss_func=compute_loss_func,
+                compute_metrics=compute_metrics,
+                callbacks=[self._metrics_file, *self._displays, *(callbacks or [])],
+                optimizers=optimizers,
+                optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
+                preprocess_logits_for_metrics=preprocess_logits_for_metrics,
+                save_every_minutes=save_every_minutes,
+            )
+        if config is not None:  # the stock constructor turns it off, also in what is saved
+            vars(config).pop("use_cache", None)
+            vars(config).update(own_use_cache)
+        self.model_init = model_init
+        self._validate_args()
+        self._tell_accelerate()
+        if self.tuned is not None:
+            self.remove_callback(PrinterCallback if args.disable_tqdm else DEFAULT_PROGRESS_CALLBACK)
+        if not (_load_late or ranks.on_main(self._may_resume)):  # else the checkpoint may have the weights
+            self._load_weights()
+
+    @classmethod
+    def from_recipe(
+        cls, recipe: str | os.PathLike[str] | Recipe, overrides: Sequence[str] = (), **kwargs: Any
+    ) -> Self:
+        """`recipe` is a file or a bundled recipe's name. `overrides` are `key=value`, as on the command line."""
+        arguments.check_launcher()
+        recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe, overrides)
+        peft_config = recipe.peft_config()
+        trainer = cls(
+            model=recipe.model,
+            args=recipe.training_arguments(),
+            data=recipe.data,
+            sharding=recipe.sharding,
+            peft_config=peft_config,
+            save_every_minutes=recipe.save_every_minutes,
+            profile=recipe.profile,
+            _recipe=recipe,
+            **kwargs,
+        )
+        assert trainer.tuned is not None and trainer.tuned.train is not None
+        if "dataloader_num_workers" not in recipe.training and trainer.tuned.train.patches.any():
+            trainer.args.dataloader_num_workers = runtime.loader_workers()
+        return trainer
+
+    def offload(self, to: str | os.PathLike[str] = "cpu") -> parking.Parked:
+        """Park the shards and the optimizer's state in host memory or in a folder, until `restore()`."""
+        self._load_weights()
+        return parking.offload(self.model, self.optimizer, to=to)
+
+    def close(self) -> None:
+        """Free the model's shards, the optimizer and the loaders. The process group stays, for the next trainer."""
+        if self.model is None:
+            return
+        self.sharded.given = None
+        parking.discard(self.model, self.optimizer)
+        self.accelerator.free_memory()
+        handler = self.callback_handler
+        handler.model = handler.optimizer = handler.lr_scheduler = handler.train_dataloader = None
+        handler.eval_dataloader = self.model = self.model_wrapped = self.optimizer = self.lr_scheduler = None
+        self.train_dataset = self.eval_dataset = self.tuned = self._step = self._causal_loss = None
+        self._eval_dataloaders: dict[str, Any] = {}
+        del self.sharded
+        runtime.release_memory()
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        stock_recomputes = self._follows_args and self.sharded.sharding.activation_checkpointing == "none"
+        recompute = self.args.activation_checkpointing and stock_recomputes
+        try:
+            with self._running(), arguments.overridden(self.args, activation_checkpointing=recompute):
+                return super().train(*args, **kwargs)
+        finally:
+            for display in self._displays:
+                display.close()
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._running():
+            self._load_weights()
+            return super().evaluate(*args, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        with self._running():
+            self._load_weights()
+            return super().predict(*args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Write a Hugging Face folder, or a PEFT adapter. Call it on every rank."""
+        with self._running():
+            processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
+            self.sharded.save(output_dir or self.args.output_dir, processor)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def call_model_init(self, trial: Any = None) -> Any:
+        model = super().call_model_init(trial)
+        parking.discard(self.model, self.optimizer)
+        self._adopt(self._assemble(model))
+        self.sharded.renamed.clear()
+        self._causal_loss = None
+        self._tell_accelerate()
+        return self.sharded.model
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs and self._metrics:
+            logs.update(self._metrics)
+            self._metrics = {}
+        super().log(logs, start_time)
+        record = self.state.log_history[-1]
+        if self._answers:  # trackers take numbers only, so these go to the history and to metrics.jsonl
+            record["eval_generations"], self._answers = self._answers, []
+        self._metrics_file.add(self.args, self.state, record)
+
+    def _move_model_to_device(self, model: Any, device: torch.device) -> None:
+        """The shards are where they belong, which with CPU offload is not the device."""
+
+    def _adopt(self, sharded: Any) -> None:
+        self.sharded, self._probed = sharded, False
+        for group in sharded.mesh.get_all_groups() if sharded.mesh.ndim > 1 else ():
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=self.args.ddp_timeout), group)
+        if self.args.ddp_find_unused_parameters:
+            if not hasattr(sharded.model, "set_reduce_scatter_unused_params"):
+                raise UserError(
+                    "ddp_find_unused_parameters needs a newer torch under FSDP2. Upgrade, or leave it out."
+                )
+            for unit in units(sharded.model):
+                unit.set_reduce_scatter_unused_params(True, recurse=False)
+        if self.tuned is not None:
+            self.tuned.attach(sharded)
+
+    def _tell_accelerate(self) -> None:
+        """Have it add autocast where the stock Trainer would, and never wrap or move the model."""
+        if self._follows_args:
+            self.accelerator.prepare_model(self.sharded.model, device_placement=False, evaluation_mode=True)
+        self.sharded.model._is_accelerate_prepared = True
+
+    def _check_optimizer(self, sharding: ShardingConfig, *, own: bool) -> None:
+        if not own:
+            optim.check(self.args, stochastic=sharding.precision == "bf16")
+        elif sharding.precision == "bf16":
+            raise UserError(
+                "sharding.precision=bf16 needs our optimizer, which rounds stochastically. "
+                "Use precision=mixed with your own."
+            )
+
+    def _check_tuned(self, collator: Any, metrics: Any) -> None:
+        if self._has_own_loss():
+            problem = "a loss of your own would see packed rows, which changes its meaning"
+        elif collator is not None:
+            problem = "rows are templated and packed for you, so data_collator would not run"
+        elif metrics is not None:
+            problem = "logits are never whole, so compute_metrics would have nothing to read"
+        else:
+            return
+        raise UserError(
+            f"With data=, {problem}.\nLeave out data=, and pass a tokenised dataset and a collator."
+        )
+
+    def _check_learning_rates(self, *, own_optimizer: bool) -> None:
+        model = self.sharded.model
+        parts = parts_meant(self._learning_rates, model, "model.learning_rates")
+        trained = {part for name, part in parts.items() if model.get_parameter(name).requires_grad}
+        if frozen := sorted(set(self._learning_rates) - trained):
+            raise UserError(
+                f"model.learning_rates.{frozen[0]}: no weight of that part is trained. Remove the rate."
+            )
+        if parts and own_optimizer:
+            raise UserError(
+                "model.learning_rates can't change your own optimizer. Set the rates in its groups."
+            )
+
+    def _may_resume(self) -> bool:
+        return bool(self.args.resume_from_checkpoint) or any(Path(self.args.output_dir).glob("checkpoint-*"))
+
+    def _load_weights(self) -> None:
+        self.sharded.load()
+        if self.tuned is not None and not self._probed:
+            self._probed = True
+            self.tuned.runner.loss.probe(self.sharded.device)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        if self.model is None:
+            raise UserError("This trainer is closed. Build a new one.")
+        parking.refuse_if_parked(self.model)
+        try:
+            with cache_pytree.sharded_run():
+                yield
+        except torch.OutOfMemoryError as error:
+            if isinstance(error, OutOfMemory):
+                raise
+            data = self.tuned.config if self.tuned else None
+            message = oom.explain(
+                error, self.sharded.sharding, data, model=self.model, optimizer=self.optimizer
+            )
+            raise OutOfMemory(message) from error
+
+    def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
+        self._load_weights()
+        summary.describe_model(self.sharded)
+        if self.tuned is not None:
+            summary.describe_data(self.tuned, max_steps, ranks.world_size())
+        if self._recipe is not None:
+            filled = dataclasses.replace(self._recipe, sharding=self.sharded.sharding)
+            ranks.on_main(lambda: filled.write(Path(self.args.output_dir, "recipe.yaml"), self.args))
+        prepared = super()._prepare_for_training(max_steps, *args, **kwargs)
+        self._skipped_in_a_row = 0
+        self.meter.restart()
+        return prepared
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        # A callback may decide on one rank alone, by the clock or because only rank 0 runs it.
+        flags = ("should_training_stop", "should_epoch_stop", "should_evaluate", "should_log")
+        for flag, anyone in zip(
+            flags, ranks.largest([getattr(self.control, flag) for flag in flags]), strict=True
+        ):
+            setattr(self.control, flag, bool(anyone))
+        if self.control.should_log and self.state.global_step > self._globalstep_last_logged:
+            self._metrics = self.meter.read()
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> Any:
+        if (
+            skip_scheduler and self.state.global_step
+        ):  # eval_on_start, which the run had before it was resumed
+            return {}
+        with self.meter.paused():
+            metrics = super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
+        self.control.should_training_stop = bool(ranks.largest([self.control.should_training_stop])[0])
+        return metrics
+
+    def _carried_state(self) -> dict[str, Any]:
+        return {"meter": self.meter.state(), "skipped_in_a_row": self._skipped_in_a_row}
+
+    def _restore_carried(self, state: dict[str, Any]) -> None:
+        self.meter.restore(state["meter"])
+        self._skipped_in_a_row = state["skipped_in_a_row"]
+
+
+def _processor(model: Any, source: Any, given: Any) -> Any:
+    config = model if isinstance(model, ModelConfig) else ModelConfig("loaded")
+    if given is not None:
+        apply_chat_template(given, config)
+        return given
+    if source is None:
+        own = unwrap(model).config
+        found = ranks.on_main(lambda: source_of_loaded(own))
+        if found is None:
+            raise UserError("data= needs the model's tokenizer. Pass it as processing_class.")
+        source = locate(ModelConfig(found.name, found.revision))
+    return load_processor(source, config)
+
+
+Trainer = FSDP2Trainer

@@ -1,0 +1,97 @@
+"""The half of the trainer that turns sharded gradients into an update."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Trainer
+
+from .. import console, optim
+from ..assembly import Sharded
+from ..errors import Failure, UserError
+from ..models.config import Part
+from ..models.lora import parts_meant
+from ..sharding import gradients
+from ..sharding.shard import reshard
+from .meter import Meter
+
+MOST_SKIPPED_IN_A_ROW = 5
+
+
+def follow_shards(optimizer: torch.optim.Optimizer, sharded: Sharded) -> None:
+    """Point an optimizer that was made for the whole model at the shards."""
+    if any(optimizer.state.values()):
+        raise UserError("The optimizer has already taken steps on the whole model. Pass a new one.")
+    for group in optimizer.param_groups:
+        if not all(weight in sharded.renamed for weight in group["params"]):
+            raise UserError(
+                "The optimizer holds a parameter that is not the model's, and ranks would not agree on it.\n"
+                "Make it part of the model, or pass optimizer_cls_and_kwargs."
+            )
+        group["params"] = [sharded.model.get_parameter(sharded.renamed[weight]) for weight in group["params"]]
+
+
+class Optimizing(Trainer):
+    sharded: Sharded
+    meter: Meter
+    _learning_rates: Mapping[Part, float]
+    _skipped_in_a_row = 0
+
+    def _rows_of_step(self) -> str:
+        raise NotImplementedError
+
+    def get_optimizer_cls_and_kwargs(self, args: Any = None, model: Any = None) -> tuple[Any, Any]:  # type: ignore[override]
+        if not isinstance(self, Optimizing):  # called on the class, as the stock static method can be
+            return Trainer.get_optimizer_cls_and_kwargs(self, args)
+        stochastic = self.sharded.sharding.precision == "bf16"
+        return optim.choose(args, self.model if model is None else model, stochastic=stochastic)
+
+    def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
+        if self.optimizer is not None:
+            return self.optimizer
+        reshard(self.model)
+        optimizer = super().create_optimizer(model)
+        parts = parts_meant(self._learning_rates, self.model, "model.learning_rates")
+        part_of = {self.model.get_parameter(name): part for name, part in parts.items()}
+        for group in list(optimizer.param_groups) if parts else ():
+            weights = group["params"]
+            group["params"] = [weight for weight in weights if weight not in part_of]
+            for part, rate in sorted(self._learning_rates.items()):
+                if own := [weight for weight in weights if part_of.get(weight) == part]:
+                    optimizer.add_param_group({**group, "params": own, "lr": rate})
+        return optimizer
+
+    def _clip_grad_norm(self, model: nn.Module) -> Tensor:
+        norm = self._checked_norm()
+        gradients.clip(model, norm, self.args.max_grad_norm)
+        return norm
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        return self._checked_norm() if grad_norm is None else grad_norm
+
+    def _checked_norm(self) -> Tensor:
+        """If it or the loss is not finite, every rank drops its gradients, so the update does nothing."""
+        reshard(self.model)
+        norm, loss = gradients.norm_and_loss(self.model, self.sharded.mesh, self.meter.take_step_loss())
+        values = torch.stack([loss, norm]).tolist()  # the step's one wait for the device
+        if all(map(math.isfinite, values)):
+            self._skipped_in_a_row = 0
+            self.meter.end_step(values[0])
+            return norm
+        self.model.zero_grad()
+        self.meter.end_step(None)
+        self._skipped_in_a_row += 1
+        step = self.state.global_step + 1
+        console.warn(
+            f"step {step} is skipped: its loss is {values[0]:.4g} and its gradient norm {values[1]:.4g}. "
+            f"Its rows: {self._rows_of_step()}."
+        )
+        if self._skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
+            raise Failure(
+                f"steps {step - self._skipped_in_a_row + 1} to {step} all had a loss or gradient that is not "
+                "finite, so the run ends.\nLook at the rows above, or lower training.learning_rate and name an "
+                "earlier checkpoint in training.resume_from_checkpoint."
+            )
+        return norm

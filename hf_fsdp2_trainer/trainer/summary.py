@@ -1,0 +1,64 @@
+"""The lines that open a run."""
+
+import math
+
+from .. import console, runtime
+from ..assembly import Sharded
+from ..sharding import nf4
+from .tuned import Tuned
+
+_LEAST_BUSY = 0.7
+
+
+def describe_model(sharded: Sharded) -> None:
+    weights = list(sharded.model.parameters())
+    total = sum(math.prod(nf4.source_shape(weight)) for weight in weights)
+    trainable = sum(weight.numel() for weight in weights if weight.requires_grad)
+    name = sharded.source.name if sharded.source else sharded.model._get_name()
+    config, mesh = sharded.sharding, sharded.mesh
+    shape = " x ".join(
+        f"{axis} {size}" for axis, size in zip(mesh.mesh_dim_names or (), mesh.shape, strict=True)
+    )
+    precision = "the model's own" if config.precision == "auto" else config.precision
+    levers = [
+        key for key in ("quantize", "cpu_offload", "activation_offload", "compile") if getattr(config, key)
+    ]
+    _row("model", f"{name}: {total:,} parameters, {trainable:,} trainable ({trainable / total:.2%})")
+    _row(
+        "sharding",
+        f"{sum(map(len, sharded.stacks))} blocks, mesh {shape} ({runtime.device_name(sharded.device)})",
+    )
+    _row(
+        "precision",
+        ", ".join([precision, f"activation_checkpointing {config.activation_checkpointing}", *levers]),
+    )
+
+
+def describe_data(tuned: Tuned, steps: int, world_size: int) -> None:
+    assert tuned.train is not None
+    examples, busy = tuned.train, tuned.train_steps.busy_share()
+    _row(
+        "data",
+        f"{len(examples):,} examples, {int(examples.lengths.sum()):,} tokens, "
+        f"{int(examples.label_counts.sum()):,} of them labelled",
+    )
+    _row("steps", f"{steps:,} of {tuned.batch_size:,} examples, which keep the ranks {busy:.0%} busy")
+    for note in tuned.notes:
+        console.say(note)
+    if tuned.runner.why_not_packed:
+        console.say(
+            f"Examples go through this model one at a time, not packed: {tuned.runner.why_not_packed}."
+        )
+    if not tuned.runner.loss.chunked:
+        console.say(
+            "The loss is taken from whole logits, not in chunks: this model changes them after its head."
+        )
+    if busy < _LEAST_BUSY:
+        console.warn(
+            f"the batch keeps {world_size} ranks only {busy:.0%} busy. "
+            "Raise data.batch_size (or data.batch_tokens), or use fewer ranks."
+        )
+
+
+def _row(label: str, text: str) -> None:
+    console.say(f"{label:<10} {text}")
