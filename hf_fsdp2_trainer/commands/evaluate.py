@@ -1,0 +1,166 @@
+"""`hf-fsdp2 evaluate`: answer every row of `data.eval` with `model.name`, and score the answers."""
+
+import json as json_format
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig
+
+from .. import cache_pytree, console, ranks, runtime
+from ..assembly import Sharded, Use, assemble, resolve_precision
+from ..data.prepare import prepare_data
+from ..data.types import BadRow, Examples, MediaCodec, Prompt
+from ..errors import UserError
+from ..models.build import load_config, load_processor, locate, tokenizer_of
+from ..models.families import make_codec
+from ..models.generation import answer, room_for
+from ..models.source import Source
+from ..recipe import Recipe
+from ..scoring import exact_match, relaxed_match
+
+_MOST_BAD = 0.05
+_PROMPTS_PER_RANK = 16
+_SECONDS_BETWEEN_REPORTS = 30
+
+
+def run(recipe: Recipe, json: bool = False) -> int:
+    if recipe.data.eval is None:
+        raise UserError(f"{recipe.path}: there is nothing to evaluate on. Set data.eval.")
+    training = recipe.training_values()
+    device = runtime.start("cpu" if training.get("use_cpu") else None, training.get("ddp_timeout", 1800))
+    source = locate(recipe.model)
+    processor = load_processor(source, recipe.model)
+    codec = make_codec(load_config(source), processor, recipe.data)
+    seed = training.get("data_seed")
+    prepared = prepare_data(
+        recipe.data,
+        processor,
+        codec=codec,
+        seed=training.get("seed", 42) if seed is None else seed,  # the rows that training held out
+        folder=recipe.folder,
+        need_train=False,
+    )
+    for note in prepared.notes:
+        console.say(note)
+    assert prepared.eval is not None
+    prompts = _decodable(_prompts(prepared.eval), codec, skip=recipe.data.on_bad_row == "skip")
+    path = Path(training["output_dir"], "predictions.jsonl")
+    ranks.on_main(lambda: _make_room(path))
+
+    console.say(f"Answering {len(prompts):,} rows with {recipe.model.name}")
+    sharded = _sharded(recipe, source, device)
+    with cache_pytree.sharded_run():
+        answers = _answers(sharded, tokenizer_of(processor), prompts, codec)
+    lines = [_scored(prompt, text) for prompt, text in zip(prompts, answers, strict=True)]
+    ranks.on_main(lambda: _write(path, lines))
+
+    scores = {
+        key: sum(line[key] for line in lines) / len(lines) for key in ("exact_match", "relaxed_accuracy")
+    }
+    console.say(
+        f"Exact match {scores['exact_match']:.1%}, relaxed accuracy {scores['relaxed_accuracy']:.1%}, "
+        f"on {len(lines):,} rows. The answers are in {path}",
+        style="bold",
+    )
+    if json and ranks.rank() == 0:
+        summary = {"model": recipe.model.name, "examples": len(lines), **scores, "predictions": str(path)}
+        print(json_format.dumps(summary))
+    return 0
+
+
+def _prompts(examples: Examples) -> list[Prompt]:
+    prompts = [prompt for index in range(len(examples)) if (prompt := examples.prompt(index)) is not None]
+    if not prompts:
+        raise UserError("data.eval has no row with a question and an answer. Plain text can't be scored.")
+    if missing := len(examples) - len(prompts):
+        console.warn(f"{missing:,} of {len(examples):,} rows have no question to answer, and are not scored.")
+    return prompts
+
+
+def _decodable(prompts: list[Prompt], codec: MediaCodec | None, *, skip: bool) -> list[Prompt]:
+    """Decoding everything twice costs little beside generating, and finds damage before the weights load."""
+    if codec is None:
+        return prompts
+
+    def try_mine() -> dict[int, str]:
+        found = {}
+        for index in range(ranks.rank(), len(prompts), ranks.world_size()):
+            try:
+                codec.decode(prompts[index].input_ids, prompts[index].media)
+            except BadRow as error:
+                found[index] = f"{prompts[index].where}: {error}"
+        return found
+
+    bad = {index: why for theirs in ranks.gather(ranks.together(try_mine)) for index, why in theirs.items()}
+    if bad and not skip:
+        raise UserError(
+            f"{bad[min(bad)]}\nMend the row, or set data.on_bad_row=skip to leave such rows out "
+            "(they are counted and listed)."
+        )
+    for number, index in enumerate(sorted(bad), start=1):
+        console.warn(f"skipped ({number} of {len(bad)}): {bad[index]}")
+    if len(bad) > _MOST_BAD * len(prompts):
+        raise UserError(
+            f"{len(bad)} of {len(prompts)} rows could not be decoded, which is over {_MOST_BAD:.0%}. "
+            "Mend the rows that are listed above."
+        )
+    return [prompt for index, prompt in enumerate(prompts) if index not in bad]
+
+
+def _sharded(recipe: Recipe, source: Source, device: torch.device) -> Sharded:
+    """`model.name` as it is. What the recipe would add or freeze for training has no bearing here."""
+    sharding = resolve_precision(recipe.sharding, device)
+    sharding = replace(
+        sharding,
+        # Both compute in bf16, and with no updates to make, fp32 shards would only take memory.
+        precision="bf16" if sharding.precision == "mixed" else sharding.precision,
+        activation_checkpointing="none",
+        compile=False,
+    )
+    # Quantising needs an adapter. A new one adds zero.
+    blank = LoraConfig(r=1) if sharding.quantize and source.adapter is None else None
+    model = replace(recipe.model, freeze=[])
+    sharded = assemble(model, sharding, peft_config=blank, use=Use(tuned=True, device=device), source=source)
+    sharded.load()
+    return sharded
+
+
+def _answers(sharded: Sharded, tokenizer: Any, prompts: list[Prompt], codec: MediaCodec | None) -> list[str]:
+    room, size = room_for(prompts, tokenizer), _PROMPTS_PER_RANK * ranks.world_size()
+    answers: list[str] = []
+    reported = time.monotonic()
+    for start in range(0, len(prompts), size):
+        if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
+            console.say(f"{start:,} of {len(prompts):,} answered")
+            reported = time.monotonic()
+        answers += answer(sharded.model, tokenizer, prompts[start : start + size], codec, room)
+    return answers
+
+
+def _scored(prompt: Prompt, text: str) -> dict[str, Any]:
+    return {
+        "where": prompt.where,
+        "question": prompt.question,
+        "prediction": text.strip(),
+        "references": list(prompt.references),
+        "exact_match": exact_match(text, prompt.references),
+        "relaxed_accuracy": relaxed_match(text, prompt.references),
+    }
+
+
+def _make_room(path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.with_suffix(".new").touch()
+        path.with_suffix(".new").unlink()
+    except OSError as error:
+        raise UserError(f"training.output_dir: {path} can't be written ({error.strerror}).") from None
+
+
+def _write(path: Path, lines: list[dict[str, Any]]) -> None:
+    text = "".join(json_format.dumps(line) + "\n" for line in lines)
+    path.with_suffix(".new").write_text(text)
+    path.with_suffix(".new").replace(path)
