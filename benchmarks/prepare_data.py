@@ -144,8 +144,8 @@ def main():
         if options.trl_large:
             measure(f"TRL, {many:,} chats", "trl", large, folder / "trl")
     print(
-        f"\nOn {len(os.sched_getaffinity(0))} cores, ten times the rows take {second[0] / first[0]:.1f} times as "
-        f"long and {second[1] / first[1]:.2f} times the memory. On {few:,} rows TRL takes "
+        f"\nOn {len(os.sched_getaffinity(0))} cores, ten times the rows take {second[0] / first[0]:.1f} "
+        f"times as long and {second[1] / first[1]:.2f} times the memory. On {few:,} rows TRL takes "
         f"{theirs[0] / first[0]:.1f} times as long as we do."
     )
 

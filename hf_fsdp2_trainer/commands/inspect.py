@@ -30,6 +30,9 @@ _BINS = 10
 def run(recipe: "Recipe", *, limit: int | None = None, json: bool = False) -> int:
     _, processor, prepared = read_data(recipe, tolerant=True)
     reports = [report for own in prepared.reports.values() for report in own]
+    for report in reports:
+        if report.fails_as_a_whole():
+            report.check(recipe.data)
     examples = prepared.train if prepared.train is not None else prepared.eval
     assert examples is not None
     bad_rows = (line for report in reports for line in report.bad_rows())

@@ -13,6 +13,8 @@ def attach(conversation: Conversation, kind: MediaKind, column: str, value: Any,
 
     `<image>` is a marker only where it can be one: for a model that `sees`, in a row with no such parts.
     """
+    if value is None and not sees:
+        return
     values = _listed(value, kind, column)
     parts = [part for part in conversation.attachments if part.kind == kind]
     if parts:

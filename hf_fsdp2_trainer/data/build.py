@@ -27,7 +27,6 @@ from .types import BadRow, MediaCodec
 
 BATCH_ROWS = 256
 _BATCH_BYTES = 2**20
-_HOPELESS_ROWS = 1000
 
 
 class _Done(NamedTuple):
@@ -66,7 +65,7 @@ class Builder:
         ]
 
     def build(self, origin: Origin, *, questions: bool, to_the_end: bool) -> Path:
-        """Unless `to_the_end`, stops as soon as bad rows rule the source out."""
+        """Unless `to_the_end`, `on_bad_row: stop` stops at the first batch that has a bad row."""
         digest = origin.digest()
         described = json.dumps([self._settings, digest, origin.columns, questions], sort_keys=True)
         key = xxhash.xxh3_128_hexdigest(described.encode())
@@ -95,8 +94,7 @@ class Builder:
                 bar.advance(done.tally.rows)
                 tally = writer.tally
                 listed += done.bad[: report.LISTED - len(listed)]
-                hopeless = tally.bad == tally.rows >= _HOPELESS_ROWS
-                if not to_the_end and tally.bad and (self.config.on_bad_row == "stop" or hopeless):
+                if not to_the_end and tally.bad and self.config.on_bad_row == "stop":
                     raise report.refusal(
                         origin.name, origin.places(), tally, listed, self.config, whole=False
                     )

@@ -88,6 +88,8 @@ class Row:
         raise BadRow(f'the row has no "{name}"; its columns are {self._listed()}.{self._advice(ours)}')
 
     def unused(self) -> list[str]:
+        if len(self._fields) == 1:
+            return []
         chat = self.format not in ("text", "tokenised")
         used = {self.name(ours) for ours in (*FORMATS[self.format], *(BESIDE_CHATS if chat else ()))}
         return [key for key, value in self._fields.items() if key not in used and not is_blank(value)]
@@ -109,7 +111,7 @@ class Row:
             )
 
     def _format(self) -> str:
-        for name, keys in FORMATS.items():
+        for name, keys in FORMATS.items() if self._columns else ():
             if any(key in self._columns for key in keys if key not in ("input", "history", "labels")):
                 return name
         for name, keys in FORMATS.items():
@@ -139,7 +141,7 @@ class Row:
 
     def _advice(self, missing: str | None) -> str:
         keys = [key_of(name) for name in self._raw][:200]
-        if missing in self._columns:
+        if missing and missing in self._columns:
             near = difflib.get_close_matches(self.name(missing), keys, n=1)
             return f' Did you mean "{near[0]}" in data.columns?' if near else " Check data.columns."
         question, answer = _first(_QUESTIONS, keys), _first(_ANSWERS, keys)

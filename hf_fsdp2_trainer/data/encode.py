@@ -13,6 +13,7 @@ from .config import DataConfig
 from .conversation import Conversation, Document, Tokenised, Turn
 from .formats import read_row
 from .labels import Labeller, Span
+from .layouts import QuickLabeller
 from .messages import ROLES
 from .placing import Placed, Placer
 from .template import Template
@@ -72,7 +73,7 @@ class Encoder:
             added = [token.content for token in tokenizer.added_tokens_decoder.values()]
             try:
                 self.template = Template(source, dict(tokenizer.special_tokens_map), added)
-                self._labeller = Labeller(self.template)
+                self._labeller = QuickLabeller(self.template)
             except UserError as error:  # Plain text does not need it.
                 self._no_template = error
         self._placer = Placer(codec, self.template, cache_dir) if codec else None
@@ -97,7 +98,8 @@ class Encoder:
         """Raises `BadRow`. A row that has no label gives no example."""
         row = Row(raw, columns)
         findings.facts.add(f"format:{row.format}")
-        findings.facts.update(f"unused:{name[:40]}" for name in row.unused()[:20])
+        for name in row.unused()[:20]:
+            findings.facts.add(f"unused:{name[:40]}")
         content = read_row(row, system=self.config.system, sees=self._placer is not None)
         if isinstance(content, Conversation):
             examples = [self._chat(content, folders, findings, questions)]
@@ -184,6 +186,8 @@ class Encoder:
 
     def _escaped(self, chat: Conversation, findings: Findings) -> Conversation:
         escape = self.tokens.escape
+        if not (chat.tools or chat.options or any(map(self._may_need_escapes, chat.turns))):
+            return chat
         turns = []
         for turn in chat.turns:
             parts = [escape(part, thinks=turn.role == "assistant") for part in turn.parts]
@@ -200,6 +204,11 @@ class Encoder:
             return chat
         findings.facts.add("spelled")
         return dataclasses.replace(chat, turns=turns, tools=tools, options=options)
+
+    def _may_need_escapes(self, turn: Turn) -> bool:
+        return bool(turn.reasoning or turn.calls or turn.name or turn.call_id) or self.tokens.is_spelled_in(
+            turn.text
+        )
 
     def _bare_pair(self, chat: Conversation) -> tuple[str, dict[int, list[Span]]]:
         """With no chat template, a completion continues its prompt."""

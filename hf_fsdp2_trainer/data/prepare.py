@@ -1,6 +1,7 @@
 """From the `data` section to examples: tokenised once for the job, cached, and the same on every rank."""
 
 import os
+import re
 import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -99,6 +100,12 @@ def _in_a_job() -> bool:
 
 
 def _fraction(value: Any) -> float | None:
+    if (
+        isinstance(value, str)
+        and (number := re.fullmatch(r"(\d*\.?\d+) ?(%?)", value))
+        and not os.path.exists(value)
+    ):
+        value = float(number[1]) / (100 if number[2] else 1)
     if not isinstance(value, (int, float)):
         return None
     if not 0 < value < 1:

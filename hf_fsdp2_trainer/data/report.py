@@ -65,6 +65,12 @@ class Report:
     def bad_rows(self) -> Iterator[str]:
         return (_line(self.places, bad) for bad in cache.bad_rows(self.folder))
 
+    def fails_as_a_whole(self) -> bool:
+        """Every row has the same fault, so that a list of them would say no more than one does."""
+        problems = (bad.problem for bad in cache.bad_rows(self.folder))
+        first = next(problems, None)
+        return self.tally.bad == self.tally.rows > LISTED and all(problem == first for problem in problems)
+
     def with_prefix(self, prefix: str) -> dict[str, int]:
         facts = sorted(self.tally.facts.items())
         return {fact.removeprefix(prefix): rows for fact, rows in facts if fact.startswith(prefix)}
@@ -106,7 +112,7 @@ class Report:
             )
         for role in self.with_prefix("role:"):
             notes.append(
-                f'the role "{role}" is not the assistant, so not learned, in {self._rows(f"role:{role}")}'
+                f'the unusual role "{role}" goes to the template as it is, in {self._rows(f"role:{role}")}'
             )
         notes += self.with_prefix("warning:")
         if unused := list(self.with_prefix("unused:")):

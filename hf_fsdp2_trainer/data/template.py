@@ -164,6 +164,8 @@ class Template:
         self._study_stops(opening, between, last)
         tail, prompted = (self._sample(chat[:1], prompt=on).rpartition("Qx1")[2] for on in (False, True))
         self._ignores_prompt = tail == prompted
+        if not prompted.startswith(tail):  # Phi ends a chat that has no generation prompt with an EOS.
+            tail = tail.removesuffix(self._variables.get("eos_token") or "")
         if opening.startswith(tail):
             header = opening if self._ignores_prompt else opening[: shared_length(opening, prompted)]
             self.header = re.split("</?think>|<$", header[len(tail) :])[0].rstrip(" ")
@@ -175,7 +177,7 @@ class Template:
             # Some templates write the next header even after the last turn.
             header = self._added.findall(opening)[1:]
             ending = [shared[0], *itertools.takewhile(lambda token: token not in header, shared[1:])]
-            self.stops = {eos if eos in ending else ending[-1]}
+            self.stops = {eos if eos and eos in ending else ending[-1]}
         elif at_end and in_middle and last.startswith(at_end[0]):
             self.stops = {in_middle[0], at_end[0]}  # The last turn has an end token of its own.
         elif in_middle and not last.strip():

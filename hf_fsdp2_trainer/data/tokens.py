@@ -14,7 +14,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from .template import any_of
 from .types import BadRow
-from .values import shared_length
+from .values import MAX_TEXT_CHARACTERS, shared_length
 
 _ESCAPE = re.compile(r"Zq7(\d+)t7qZ")
 _START, _END = operator.itemgetter(0), operator.itemgetter(1)
@@ -65,6 +65,9 @@ class Tokens:
         self.bos: int | None = bos if tokenizer.encode("a")[:1] == [bos] else None
         """The token that the tokenizer puts before plain text, if it does."""
 
+    def is_spelled_in(self, text: str) -> bool:
+        return self._pattern.search(text) is not None
+
     def escape(self, value: Any, *, thinks: bool = False) -> Any:
         """Hide special tokens from the template and the tokenizer. `encode` spells them out again."""
         if isinstance(value, str):
@@ -82,6 +85,10 @@ class Tokens:
     def encode(self, pieces: Sequence[str]) -> tuple[list[int], list[Range]]:
         """The tokens of the joined pieces, and for each piece the tokens that hold any of it."""
         text = "".join(pieces)
+        if len(text) > MAX_TEXT_CHARACTERS:
+            raise BadRow(
+                f"the row has {len(text):,} characters of text; the limit is {MAX_TEXT_CHARACTERS:,}."
+            )
         if not text.isascii():
             _check_unicode(text)
         if self._backend is None:
@@ -112,7 +119,8 @@ class Tokens:
         )
         backend.add_tokens([like(token, f"Zq7{number}a7qZ", False) for number, token in guarded])
         backend.encode_special_tokens = True
-        return backend, {backend.token_to_id(f"Zq7{number}a7qZ"): number for number in self._guarded}
+        aliases = {token.content: number for number, token in backend.get_added_tokens_decoder().items()}
+        return backend, {aliases[f"Zq7{number}a7qZ"]: number for number in self._guarded}
 
     def _check_spelled(self, ids: list[int]) -> None:
         for number in self._guarded.keys() & set(ids) - {self._tokenizer.unk_token_id}:

@@ -11,6 +11,8 @@ from typing import Any
 from .types import BadRow
 
 MAX_ROW_CHARACTERS = 64 * 2**20
+MAX_TEXT_CHARACTERS = 16 * 2**20
+"""Less than a whole row, which can hold images: a tokenizer needs far more memory than its text takes."""
 MAX_NESTING = 64
 MAX_TURNS = 10_000
 

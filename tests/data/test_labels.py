@@ -11,6 +11,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from hf_fsdp2_trainer.data.columns import Row
 from hf_fsdp2_trainer.data.formats import read_row
 from hf_fsdp2_trainer.data.labels import Labeller
+from hf_fsdp2_trainer.data.layouts import QuickLabeller
 from hf_fsdp2_trainer.data.template import Template
 from hf_fsdp2_trainer.data.types import BadRow
 from tests.data.support import (
@@ -73,6 +74,7 @@ def test_real_templates_are_labelled_as_their_training_twins_are(name):
         except BadRow as bad:
             assert case != "turns" and "template rejects" in str(bad), case
             continue
+        assert QuickLabeller(template).label(chat) == labelled, case
         ours = [labelled.text[start:end] for spans in labelled.spans.values() for start, end in spans]
         assert not re.search(r"[QST]\d", "".join(ours)), case
         assert re.findall(r"[ABR]\d|Oslo|Rome", "".join(ours)) == re.findall(
@@ -81,16 +83,13 @@ def test_real_templates_are_labelled_as_their_training_twins_are(name):
         assert all(template.stop.search(span) for span in ours[-1:]), case
         if not twin.exists() or "tool calls" in labelled.left_out:
             continue
-        try:
-            (text,), (spans,) = render_jinja_template(
-                [template.messages(chat.turns)],
-                tools=chat.tools or None,
-                chat_template=twin.read_text(),
-                return_assistant_tokens_mask=True,
-                **VARIABLES,
-            )
-        except TypeError:  # It wants a call's arguments in another form than the plain template does.
-            continue
+        (text,), (spans,) = render_jinja_template(
+            [template.messages(chat.turns)],
+            tools=chat.tools or None,
+            chat_template=twin.read_text(),
+            return_assistant_tokens_mask=True,
+            **VARIABLES,
+        )
         thinking_is_off = case == "reasoning" and name in ("laguna", "laguna_v2")
         if text.rstrip() == labelled.text.rstrip() and not thinking_is_off:
             assert comparable(ours) == comparable(text[start:end] for start, end in spans), case
@@ -104,6 +103,13 @@ def test_tokens_are_those_of_apply_chat_template(name):
     (example,) = prepare([{"messages": TWO_TURNS}], tokenizer).train
     assert example.input_ids.tolist() == tokenizer.apply_chat_template(TWO_TURNS)["input_ids"]
     assert [re.findall(r"[AQ]\d", run) for run in learned(example, tokenizer)] == [["A1"], ["A2"]]
+
+
+@pytest.mark.parametrize("name", ["phi3", "llama3_1", "qwen3"])
+def test_the_assistant_may_speak_first(name):
+    tokenizer = tokenizer_for(name)
+    (example,) = prepare([{"messages": [assistant("Hi"), *TWO_TURNS[:2]]}], tokenizer).train
+    assert re.fullmatch(r"Hi<\|\w+\|>", learned(example, tokenizer)[0])
 
 
 def test_gsm8k_with_a_real_tokenizer(gsm8k):

@@ -1,14 +1,20 @@
 import base64
 import copy
+import functools
+import http.server
+import threading
+from pathlib import Path
 
 import datasets
 import numpy as np
 import pytest
+import torch.distributed as dist
 
 from hf_fsdp2_trainer.data.config import DataConfig
 from hf_fsdp2_trainer.data.prepare import prepare_data
 from hf_fsdp2_trainer.models.families import make_codec
 from tests.data.support import assistant, learned, prepare, refusal, text_of, tokens_of, user
+from tests.ranks import run_ranks
 from tests.tiny import write_jsonl
 from tests.tiny_vision import FAMILIES, config_and_processor, mixed_rows, picture, row
 
@@ -158,3 +164,20 @@ def test_the_cache_follows_the_image_files(image, tmp_path):
     assert seen(path, on_bad_row="skip").train.lengths[0] > before.lengths[0]
     (elsewhere := tmp_path / "elsewhere").mkdir()
     assert "is not there" in refused(write_jsonl(elsewhere / "a.jsonl", rows), on_bad_row="skip")
+
+
+def test_downloads_reach_a_node_that_has_its_own_cache(image, tmp_path):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+
+    def work():
+        dist.init_process_group("gloo")
+        url = f"http://127.0.0.1:{server.server_port}/a.png"
+        (example,) = seen([row(("image", url), "Q")], cache_dir=tmp_path / str(dist.get_rank())).train
+        return Path(example.media[0].source)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        paths = run_ranks(2, work)
+        server.shutdown()
+    for rank, path in enumerate(paths):
+        assert path.is_relative_to(tmp_path / str(rank)) and path.read_bytes() == image.read_bytes()

@@ -82,7 +82,8 @@ def test_mistakes_in_a_source(tmp_path):
     ]:
         assert words in refusal(source)
     assert "fraction" in refusal(path, eval=10)
-    assert "one example" in refusal(path, eval=0.5)
+    assert "one example" in refusal(path, eval=0.5) and "one example" in refusal(path, eval="50%")
+    assert "characters of text; the limit" in refusal([{"text": "a" * (2**24 + 1)}])
     assert "data.cache_dir" in refusal(path, cache_dir=path / "under a file")
 
 
