@@ -213,8 +213,7 @@ def _refuse_unknown(path: Path, section: str, values: dict[str, Any], known: Seq
             elsewhere = [f"{name}.{key}" for name, kind in _SECTIONS.items() if key in _fields(kind)]
             prefix = f"{section}." if section else ""
             advice = (
-                nearest(key, known).replace("mean ", f"mean {prefix}")
-                or " See docs/recipes.md for the keys."
+                nearest(key, known).replace("mean ", f"mean {prefix}") or " See docs/recipes.md for the keys."
             )
             if elsewhere:
                 advice = f" Did you mean {elsewhere[0]}?"

@@ -16,6 +16,7 @@ from huggingface_hub.errors import (
     LocalEntryNotFoundError,
     RevisionNotFoundError,
 )
+from transformers.trainer_utils import suppress_progress_bars
 
 from .. import ranks
 from ..errors import UserError
@@ -56,11 +57,12 @@ def _folder_of(name: str, revision: str | None) -> tuple[Path, str | None]:
             raise UserError(f"model.revision is for models on the Hub, and {name} is a folder. Remove it.")
         return path.absolute(), None
     try:
-        folder = Path(
-            snapshot_download(
-                name, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns=_OTHER_RUNTIMES
+        with suppress_progress_bars():
+            folder = Path(
+                snapshot_download(
+                    name, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns=_OTHER_RUNTIMES
+                )
             )
-        )
     except GatedRepoError:
         raise UserError(
             f"model.name: {name} is gated.\n"

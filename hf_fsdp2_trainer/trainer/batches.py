@@ -92,6 +92,8 @@ class SharedBatches(DataLoaderStateMixin):
         self.gradient_state = GradientState()
         self.share = Share(1, 1)
         self.rows_seen = 0
+        self.before_fetch: Callable[[], None] = lambda: None
+        """For checkpoints, which need the random state that the batch ahead was made with."""
         self._streams = isinstance(dataset, IterableDataset)
         if type(sampler) is RandomSampler:  # as accelerate does, so that the order is the stock Trainer's
             sampler = SeedableRandomSampler(
@@ -127,7 +129,7 @@ class SharedBatches(DataLoaderStateMixin):
         self.rows_seen = 0
         try:
             # One batch ahead, since accelerate and `batch_eval_metrics` ask whether this is the last.
-            for (batch, share), following in itertools.pairwise(itertools.chain(self._pass(), [None])):  # type: ignore[misc]
+            for (batch, share), following in itertools.pairwise(self._fetched()):  # type: ignore[misc]
                 self.share, self.end_of_dataloader = share, following is None
                 self.remainder = share.total % self.total_batch_size
                 self.rows_seen += share.total
@@ -135,10 +137,21 @@ class SharedBatches(DataLoaderStateMixin):
         finally:
             self.end()
 
+    def _fetched(self) -> Iterator[tuple[Any, Share] | None]:
+        """The pass, and then None."""
+        batches = self._pass()
+        while True:
+            self.before_fetch()
+            yield (item := next(batches, None))
+            if item is None:
+                return
+
     def _pass(self) -> Iterator[tuple[Any, Share]]:
         skip, self._skip = self._skip, 0
         if self._streams:
-            return _in_step(itertools.islice(self._loader(), skip, None))
+            batches = iter(self._loader())
+            next(itertools.islice(batches, skip, skip), None)
+            return _in_step(batches)
         # A sampler that draws from the global generator must draw the same on every rank, and after a resume.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self._seed + self._epoch)
