@@ -11,7 +11,7 @@ from ..models.names import unwrap
 from ..models.source import Source
 from . import model_files as small
 from .export import not_in_source, saved_adapter_keys
-from .format import MODEL_FILES, OPTIMIZER, RANDOM, WEIGHTS
+from .format import MODEL_FILES, OPTIMIZER, RANDOM, RANDOM_AHEAD, WEIGHTS
 from .saving import Piece
 from .shards import distinct, model_tensors
 from .state import optimizer_state, random_state
@@ -63,9 +63,13 @@ def tensors(
     return saved | {OPTIMIZER + name: each for name, each in moments.items()}, entries
 
 
-def random_pieces(device: torch.device) -> dict[str, Piece]:
-    state = random_state(device)
-    return {f"{RANDOM}{ranks.rank()}/{name}": Piece(each, 0, each.shape) for name, each in state.items()}
+def random_pieces(device: torch.device, ahead: dict[str, torch.Tensor]) -> dict[str, Piece]:
+    """`ahead` is the state from before the loader made its next batch, if it has."""
+    return {
+        f"{kind}{ranks.rank()}/{name}": Piece(each, 0, each.shape)
+        for kind, state in ((RANDOM, random_state(device)), (RANDOM_AHEAD, ahead))
+        for name, each in state.items()
+    }
 
 
 def estimated_bytes(model: nn.Module, base: Base, args: Any) -> tuple[int, int]:

@@ -77,6 +77,8 @@ def _from_checkpoint(checkpoint: Checkpoint, out: Path, merge: bool, dtype: torc
         if not complete:
             raise UserError(f"the weights of {base.name} have changed since {checkpoint.folder} was written.")
         base = None
+    if origin["name"] and not weights_at_hand(base):
+        dtype = dtype or small.declared_dtype(files.get(CONFIG))  # the config is the base model's
     if merge:
         model = _with_adapter(model, json.loads(files.pop(ADAPTER_CONFIG)))
         _write_merged(out, model, saved, files, base, dtype)

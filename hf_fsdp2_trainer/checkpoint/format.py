@@ -13,7 +13,7 @@ from .tensors import Stored, checksum, joined, open_safetensors
 FORMAT_VERSION = 1
 MANIFEST, RUN, STATE, TRAINER_STATE = "manifest.json", "run.json", "state.json", "trainer_state.json"
 MODEL_FILES = "model"
-WEIGHTS, OPTIMIZER, RANDOM = "weights/", "optimizer/", "random/"
+WEIGHTS, OPTIMIZER, RANDOM, RANDOM_AHEAD = "weights/", "optimizer/", "random/", "random_ahead/"
 
 # The names that torch.distributed.checkpoint.HuggingFaceStorageReader looks for.
 SHARDING_INFO, OFFSETS = "DCP_SHARDING_INFO", "saved_offsets"

@@ -140,7 +140,10 @@ def _adapter_config(model: Any, plain: Any) -> bytes:
     config.base_model_name_or_path = config.base_model_name_or_path or None
     origin = {"base_model_class": type(plain).__name__, "parent_library": type(plain).__module__}
     mapping = None if config.task_type else origin
-    return _saved(lambda folder: config.save_pretrained(folder, auto_mapping_dict=mapping))[ADAPTER_CONFIG]
+    saved = _saved(lambda folder: config.save_pretrained(folder, auto_mapping_dict=mapping))
+    # PEFT writes a set in the order that it happens to have in this process.
+    sets = {key: sorted(value) for key, value in vars(config).items() if isinstance(value, set)}
+    return to_json(json.loads(saved[ADAPTER_CONFIG]) | sets)
 
 
 def _only(files: Files, patterns: tuple[str, ...]) -> Files:

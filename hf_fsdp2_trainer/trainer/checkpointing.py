@@ -234,7 +234,7 @@ class Checkpointing(Resuming):
             tensors, entries = contents.tensors(
                 self.model, self._base, None if only_weights else self.optimizer
             )
-            pieces = own_pieces(tensors) | contents.random_pieces(self.args.device)
+            pieces = own_pieces(tensors) | contents.random_pieces(self.args.device, self._random_ahead)
             files = self._small_files(self._base, entries)
 
             readers = any(map(trackers.reads_checkpoints, self.callback_handler.callbacks))

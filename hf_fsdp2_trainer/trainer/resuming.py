@@ -1,14 +1,16 @@
 """The half of the trainer that picks a checkpoint, checks that it is this run's, and reads it."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 from .. import ranks
 from ..checkpoint import identity, state
 from ..checkpoint.folder import RunFolder
-from ..checkpoint.format import OPTIMIZER, RANDOM, WEIGHTS, Checkpoint
+from ..checkpoint.format import OPTIMIZER, RANDOM, RANDOM_AHEAD, WEIGHTS, Checkpoint
 from ..checkpoint.load import Targets
 from ..checkpoint.shards import model_tensors
 from ..console import say, warn
@@ -18,6 +20,7 @@ from ..errors import UserError
 class Resuming(transformers.Trainer):
     sharded: Any
     tuned: Any
+    _learning_rates: Mapping[Any, float]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -25,7 +28,8 @@ class Resuming(transformers.Trainer):
         self._run: identity.Run = {}
         self._resumed: Checkpoint | None = None
         self._named = False
-        self._random_is_due = False
+        self._random_ahead: dict[str, torch.Tensor] = {}
+        self._random_to_restore: list[dict[str, torch.Tensor]] = []
         self._epoch = 0
         self._epoch_began = 0
         """The steps that were done before this epoch."""
@@ -39,12 +43,13 @@ class Resuming(transformers.Trainer):
 
     def _adjustable_settings(self) -> dict[str, Any]:
         """Settings that a resume may change only if the checkpoint is named."""
-        optimizer = (
-            getattr(self.optimizer, "optimizer", self.optimizer) if self._brought["optimizer"] else None
+        optimizer = getattr(self.optimizer, "optimizer", self.optimizer)  # accelerate wraps it
+        settings = identity.describe_schedule(
+            self.args,
+            optimizer if self._brought["optimizer"] else None,
+            self.lr_scheduler if self._brought["scheduler"] else None,
         )
-        return identity.describe_schedule(
-            self.args, optimizer, self.lr_scheduler if self._brought["scheduler"] else None
-        )
+        return settings | {"model.learning_rates": dict(self._learning_rates)}
 
     def _describe_run(self) -> identity.Run:
         def describe() -> identity.Run:
@@ -158,19 +163,27 @@ class Resuming(transformers.Trainer):
         if checkpoint and scaler is not None and (saved := self._checkpoint_at(checkpoint).state["scaler"]):
             scaler.load_state_dict(saved)
 
-    def _load_rng_state(self, checkpoint: str | None = None) -> None:
-        if self._random_is_due and self._resumed is not None:
-            self._random_is_due = False
-            theirs = self._resumed.tensors(f"{RANDOM}{ranks.rank() % self._resumed.state['ranks']}/")
-            state.restore_random({name: each.whole() for name, each in theirs.items()}, self.args.device)
+    def _saved_random(self, kind: str) -> dict[str, torch.Tensor]:
+        assert self._resumed is not None
+        theirs = self._resumed.tensors(f"{kind}{ranks.rank() % self._resumed.state['ranks']}/")
+        return {name: each.whole() for name, each in theirs.items()}
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        # The stock loop restores it after the first batch, too late for a collator that draws.
-        self._load_rng_state()
-        return super().get_batch_samples(*args, **kwargs)
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """Called before an epoch's first batch or, in mid-epoch, after the first step's batches."""
+        if self._random_to_restore:
+            state.restore_random(self._random_to_restore[-1], self.args.device)
+        self._random_to_restore = []
+
+    def _before_fetch(self) -> None:
+        """The loader is a batch ahead of the save. A dataset or collator that draws has to draw the same."""
+        if self._random_to_restore:
+            state.restore_random(self._random_to_restore.pop(0), self.args.device)
+        self._random_ahead = state.random_state(torch.device("cpu"))
 
     def _run_epoch(self, *, epoch: int, **kwargs: Any) -> None:
         self._epoch, self._epoch_began = epoch, self.state.global_step
+        if hasattr(loader := kwargs["train_dataloader"], "before_fetch"):
+            loader.before_fetch = self._before_fetch
         if self._resumed is not None and epoch == kwargs["epochs_trained"]:
             saved = self._resumed.state
             # The stock loop would train one step more.
@@ -190,5 +203,5 @@ class Resuming(transformers.Trainer):
         self._tr_loss.fill_(losses[ranks.rank()] if len(losses) == ranks.world_size() else mean)
         self._total_loss_scalar -= mean
         self._globalstep_last_logged = saved["last_logged_step"]
-        self._random_is_due = True
+        self._random_to_restore = [each for each in map(self._saved_random, (RANDOM_AHEAD, RANDOM)) if each]
         self._restore_carried(saved["carried"])
