@@ -55,7 +55,7 @@ class LeanAdamW(torch.optim.Optimizer):
         """The state of one weight, made if it is new."""
         state = self.state[param]
         if not state:
-            state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+            state["step"] = torch.tensor(0.0, dtype=torch.float32, device="cpu")
             if self._in_eight_bits(param):
                 blocks = rounding.block_count(param.shape[-1])
                 state["ratio_codes"] = _zeros(param, torch.int8)

@@ -10,9 +10,9 @@ from ..errors import UserError
 from .adamw import LeanAdamW
 
 EIGHT_BIT = "adamw_torch_8bit"
-_ADAMW = ("adamw_torch_fused", "adamw_torch")
+ADAMW = ("adamw_torch_fused", "adamw_torch")
 # Each updates an element from that element's own history, so a shard is as good as the whole.
-_ON_SHARDS = (*_ADAMW, EIGHT_BIT, "sgd", "adagrad", "rmsprop")
+_ON_SHARDS = (*ADAMW, EIGHT_BIT, "sgd", "adagrad", "rmsprop")
 
 
 def _name(args: TrainingArguments) -> str:
@@ -24,11 +24,13 @@ def check(args: TrainingArguments, *, stochastic: bool) -> None:
     name = _name(args)
     if name not in _ON_SHARDS:
         remedy = f"For 8-bit states, use {EIGHT_BIT}." if "bit" in name else f"Use {', '.join(_ON_SHARDS)}."
-        raise UserError(f"training.optim: {name} can't step weights that are sharded by FSDP2.\n{remedy}")
-    if stochastic and name not in (*_ADAMW, EIGHT_BIT):
+        raise UserError(
+            f"training.optim: {name} is not an optimizer that works on weights sharded by FSDP2.\n{remedy}"
+        )
+    if stochastic and name not in (*ADAMW, EIGHT_BIT):
         raise UserError(
             f"training.optim: {name} can't round stochastically, so sharding.precision=bf16 would lose "
-            f"its small updates.\nUse {_ADAMW[0]} or {EIGHT_BIT}, or set sharding.precision=mixed."
+            f"its small updates.\nUse {ADAMW[0]} or {EIGHT_BIT}, or set sharding.precision=mixed."
         )
     if args.optim_args and (stochastic or name == EIGHT_BIT):
         raise UserError(

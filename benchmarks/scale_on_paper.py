@@ -1,0 +1,92 @@
+"""Holds the planner's speed estimate against published runs, and charts it from 8 to 1,024 GPUs.
+
+    python benchmarks/scale_on_paper.py
+
+Rewrites two tables in docs/planning.md, and docs/scale.svg. Needs no GPU, and takes about three minutes.
+"""
+
+from dataclasses import replace
+
+import matplotlib.pyplot as plt
+from plan_tables import ROOT, plan, rewrite, table
+
+from hf_fsdp2_trainer.planning.gpus import GPUS
+
+EIGHT = ["hardware.gpus=8", "data.batch_size=16"]
+TUNE = [
+    *EIGHT,
+    *("data.max_length=2048", "data.micro_batch_tokens=4096", "sharding.compile=true"),
+    *("lora.target_modules=[q_proj, k_proj, v_proj]", "lora.lora_dropout=0"),
+]
+TITAN = [
+    *EIGHT,
+    *("data.max_length=8192", "data.micro_batch_tokens=16384", "sharding.activation_checkpointing=selective"),
+]
+# torchtitan's cards had HBM2e memory of 2.4 TB/s. Their 500 W limit is not modelled.
+TITAN_H100 = replace(GPUS["H100"], memory_rate=2.4e12)
+
+PUBLISHED = [
+    ("torchtune, Llama 3.1 70B LoRA, 8 A100, compiled", 3497, "llama-70b-lora", TUNE, GPUS["A100"]),
+    ("torchtitan, Llama 3.1 8B, 8 H100", 8 * 5762, "llama-8b-full", TITAN, TITAN_H100),
+    ("The same, compiled", 8 * 6667, "llama-8b-full", [*TITAN, "sharding.compile=true"], TITAN_H100),
+]
+
+COUNTS = [8, 16, 32, 64, 128, 256, 512, 1024]
+SHARDS = 32
+NETWORKS = (400, 100)
+
+
+def published_table():
+    rows = []
+    for label, theirs, recipe, overrides, gpu in PUBLISHED:
+        ours = plan(recipe, overrides).speed(gpu).tokens_per_second
+        rows.append([label, f"{theirs:,}", f"{ours:,.0f}", f"{ours / theirs - 1:+.0%}"])
+    return table(["Run", "Published tokens/s", "Estimate", "Error"], rows)
+
+
+def scale():
+    """Tokens/s for each GPU, by layout and network, with one full micro-batch on each GPU."""
+    lines = {}
+    for gpus in COUNTS:
+        # Below 32 GPUs, only the one-node settings fit.
+        recipe = "llama-70b-full" if gpus >= SHARDS else "llama-70b-full-1node"
+        for layout, replicas in [("FSDP", 1), *[("HSDP", gpus // SHARDS)] * (gpus > SHARDS)]:
+            sizes = [f"hardware.gpus={gpus}", f"data.batch_size={gpus}", f"sharding.replicas={replicas}"]
+            one = plan(recipe, sizes)
+            assert one.fits
+            for network in NETWORKS:
+                on_it = replace(one, job=one.job.changed({"hardware.network": network}))
+                lines.setdefault((layout, network), {})[gpus] = on_it.speed().tokens_per_second / gpus
+    return dict(sorted(lines.items(), key=lambda line: (-line[0][1], line[0][0])))
+
+
+def draw(lines, path):
+    plt.rcParams.update({"svg.hashsalt": "scale", "svg.fonttype": "none"})
+    figure, axes = plt.subplots(figsize=(7, 3.8), layout="constrained")
+    for (layout, network), speeds in lines.items():
+        style = {"color": f"C{NETWORKS.index(network)}", "linestyle": "-" if layout == "FSDP" else "--"}
+        axes.plot(
+            list(speeds), list(speeds.values()), marker="o", label=f"{layout}, {network} Gbit/s", **style
+        )
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(COUNTS, [f"{count:,}" for count in COUNTS])
+    axes.set(xlabel="H100 GPUs", ylabel="tokens/s for each GPU", ylim=(0, None))
+    axes.set_title("Llama 70B, full fine-tune: an estimate, not a measurement")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    page = ROOT / "docs" / "planning.md"
+    rewrite(page, "published", published_table())
+    lines = scale()
+    draw(lines, page.with_name("scale.svg"))
+    rows = [
+        [
+            f"{layout}, {network} Gbit/s",
+            *(f"{speeds[count]:.0f}" if count in speeds else "" for count in COUNTS),
+        ]
+        for (layout, network), speeds in lines.items()
+    ]
+    rewrite(page, "scale", table(["Tokens/s for each GPU", *(f"{count:,}" for count in COUNTS)], rows))

@@ -1,0 +1,62 @@
+"""`hf-fsdp2 plan`: will it fit?"""
+
+from json import dumps
+from typing import Any
+
+from ..console import printable, say, size
+from ..planning import report
+from ..planning.fit import CHANGES_NUMBERS, MOST_GPUS, Search
+from ..planning.job import Job
+from ..planning.plan import Plan
+from ..recipe import Recipe
+
+
+def run(recipe: Recipe, *, json: bool = False, fit: bool = False) -> int:
+    plan = Plan.of(Job.of(recipe))
+    advice = "" if plan.fits else "Add --fit to look for settings that do."
+    extra: dict[str, Any] = {}
+    if fit:
+        say(f"As given: {report.verdict(plan)}\nTrying other settings, a few seconds each.")
+        plan, advice, extra = _search(plan)
+    print(
+        dumps(report.as_json(plan) | extra)
+        if json
+        else printable(f"{report.describe(plan)}\n{advice}".rstrip())
+    )
+    return 0 if plan.fits else 1
+
+
+def _search(plan: Plan) -> tuple[Plan, str, dict[str, Any]]:
+    """The plan to show, what to say under it, and what to add to its JSON."""
+    search = Search(plan)
+    found = search.best()
+    if found is None:
+        more = search.fewest_gpus()
+        extra: dict[str, Any] = {"overrides": [], "fewest_gpus": more and more.plan.job.hardware.gpus}
+        if more is None:
+            advice = f"No settings fit, on up to {MOST_GPUS:,} such GPUs. Lower data.max_length, or use larger GPUs."
+        else:
+            advice = f"No settings fit. The fewest GPUs that would do are {extra['fewest_gpus']}:\n"
+            advice += report.listed(more.overrides)
+        return plan, advice, extra
+
+    advice = "The recipe's own settings are the fastest found."
+    if found.overrides:
+        advice = f"That is with these overrides:\n{report.listed(found.overrides)}"
+    hardware = plan.job.hardware
+    if found.plan.job.sharding.cpu_offload:
+        if hardware.host_memory is None:
+            needed = size(found.plan.training_host_bytes * hardware.ranks_per_node)
+            advice += (
+                f"\nEach node needs {needed} of host memory. If yours have less, set hardware.host_memory."
+            )
+        if other := search.without_cpu_offload():
+            gain = found.plan.speed().step_seconds / other.plan.speed().step_seconds
+            advice += f"\nOr, with no CPU offload and an estimated {gain:.1f} times the speed:\n"
+            advice += report.listed(other.overrides)
+    lossy = {key: value for key, value in found.overrides.items() if key in CHANGES_NUMBERS}
+    return (
+        found.plan,
+        advice,
+        {"overrides": report.spelled(found.overrides), "changes_numbers": report.spelled(lossy)},
+    )

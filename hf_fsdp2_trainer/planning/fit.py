@@ -1,0 +1,143 @@
+"""The search for the fastest settings that fit.
+
+Settings come in two kinds. Where weights, gradients and states live is tried from the cheapest way down,
+and the first way that can fit is taken. What is done with activations is then chosen by estimated speed.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..optim.choice import ADAMW, EIGHT_BIT
+from .job import Job, Overrides
+from .plan import Plan
+from .timeline import GRADIENTS, OPTIMIZER, WEIGHTS
+
+_RECOMPUTE, _OFFLOAD = "sharding.activation_checkpointing", "sharding.activation_offload"
+_TOKENS, _RESHARD = "data.micro_batch_tokens", "sharding.reshard_after_forward"
+_REPLICAS, _CPU, _GPUS = "sharding.replicas", "sharding.cpu_offload", "hardware.gpus"
+
+CHANGES_NUMBERS = {
+    "training.optim": "8-bit optimizer states",
+    "sharding.precision": "bf16 in place of fp32",
+    "sharding.quantize": "4-bit frozen weights",
+}
+MOST_GPUS = 1024
+_WORTH_IT = 0.97  # a setting is changed for speed only if the step then takes under this share of the time
+
+
+@dataclass(frozen=True)
+class Fit:
+    plan: Plan
+    overrides: dict[str, Any]
+
+
+class Search:
+    def __init__(self, plan: Plan) -> None:
+        self.job: Job = plan.job
+        self._tried: dict[frozenset[Any], Fit] = {frozenset(): Fit(plan, {})}
+
+    def _try(self, settings: Overrides) -> Fit:
+        overrides = {key: value for key, value in settings.items() if self.job.value(key) != value}
+        key = frozenset(overrides.items())
+        if key not in self._tried:
+            self._tried[key] = Fit(Plan.of(self.job.changed(overrides)), overrides)
+        return self._tried[key]
+
+    def best(self, gpus: int | None = None) -> Fit | None:
+        """Whatever leaves the numbers as they are comes first, CPU offload included."""
+        cluster = {_GPUS: gpus or self.job.hardware.gpus}
+        for lossy in [{}, *self._lossy()]:
+            for on_host in (False, True):
+                if found := self._fastest({**cluster, **lossy, _CPU: on_host}):
+                    return found
+        return None
+
+    def without_cpu_offload(self) -> Fit | None:
+        """For those who would trade exact numbers for a step that stays on the GPU."""
+        return next(filter(None, (self._fastest({**lossy, _CPU: False}) for lossy in self._lossy())), None)
+
+    def fewest_gpus(self) -> Fit | None:
+        """On more GPUs than the job has, in whole nodes once one is full."""
+        node, now = self.job.hardware.gpus_per_node, self.job.hardware.gpus
+        counts = [count for count in [*range(1, node), *range(node, MOST_GPUS + 1, node)] if count > now]
+        smallest = {**[{}, *self._lossy()][-1], **self._leanest()}
+
+        def can_fit(gpus: int) -> bool:
+            return any(self._try({**smallest, _GPUS: gpus, _CPU: on}).plan.fits for on in (True, False))
+
+        if not counts or not can_fit(counts[-1]):
+            return None
+        low, high = 0, len(counts) - 1
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (low, middle) if can_fit(counts[middle]) else (middle + 1, high)
+        return self.best(counts[low])
+
+    def _lossy(self) -> Iterator[dict[str, Any]]:
+        """Each on top of the ones before. None changes which weights are trained."""
+        job, so_far = self.job, {}
+        steps = [
+            (job.sharding.precision == "fp32", {"sharding.precision": "mixed"}),
+            (job.has_adapters and not job.sharding.quantize, {"sharding.quantize": "nf4"}),
+            (self._adamw(ADAMW), {"training.optim": EIGHT_BIT}),
+            (
+                self._adamw((*ADAMW, EIGHT_BIT)) and job.sharding.precision != "bf16",
+                {"sharding.precision": "bf16"},
+            ),
+        ]
+        for applies, setting in steps:
+            if applies and not (
+                "sharding.quantize" in setting and getattr(job.peft_config, "use_dora", False)
+            ):
+                so_far = so_far | setting
+                yield so_far
+
+    def _adamw(self, names: tuple[str, ...]) -> bool:
+        job = self.job
+        return not job.has_adapters and job.value("training.optim") in names and not job.args.optim_args
+
+    def _leanest(self) -> dict[str, Any]:
+        data = self.job.data
+        shorter = {_TOKENS: data.max_length} if data.token_budget > data.max_length else {}
+        return {_REPLICAS: 1, _RESHARD: True, _RECOMPUTE: "full", _OFFLOAD: True, **shorter}
+
+    def _fastest(self, storage: dict[str, Any]) -> Fit | None:
+        lean = storage | self._leanest()
+        if not self._try(lean).plan.fits:
+            return None
+        # From the job's own settings, where they fit, so that as few as possible change.
+        divides = storage.get(_GPUS, self.job.hardware.gpus) % self.job.sharding.replicas == 0
+        best = self._try(storage) if divides else None
+        if best is None or not best.plan.fits:
+            plain = self._try(lean | {_OFFLOAD: False})
+            best = plain if plain.plan.fits else self._try(lean)
+        for options in (self._activation_options, self._traffic_options):
+            start = best
+            for option in options(start.plan):
+                other = self._try(start.overrides | option)
+                if not other.plan.fits:
+                    break
+                if other.plan.speed().step_seconds < _WORTH_IT * best.plan.speed().step_seconds:
+                    best = other
+        return best
+
+    @staticmethod
+    def _activation_options(plan: Plan) -> list[dict[str, Any]]:
+        """Each needs more memory than the one before."""
+        return [{_RECOMPUTE: mode, _OFFLOAD: False} for mode in ("full", "selective", "none")]
+
+    @staticmethod
+    def _traffic_options(plan: Plan) -> list[dict[str, Any]]:
+        """Less traffic helps only a step that waits. Each needs more memory than the one before."""
+        if plan.speed().waiting_share < 1 - _WORTH_IT:
+            return []
+        hardware, replicas = plan.job.hardware, plan.job.sharding.replicas
+        shards = sum(plan.breakdown[kind] for kind in (WEIGHTS, GRADIENTS, OPTIMIZER))
+        counts = [
+            replicas * 2**power
+            for power in range(1, 8)
+            if hardware.gpus % (replicas * 2**power * hardware.gpus_per_node) == 0
+            and shards * (2**power - 1) < plan.spare_bytes
+        ]
+        return [*({_REPLICAS: count} for count in counts), {_RESHARD: False}]

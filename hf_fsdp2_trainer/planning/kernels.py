@@ -1,0 +1,51 @@
+"""What happens inside a kernel, where a trace can't see: its arithmetic and its scratch memory."""
+
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import flop_registry
+
+_VARLEN, _VARLEN_BACKWARD = "_varlen_attn", "_varlen_attn_backward"
+_SDPA = "_scaled_dot_product_flash_attention_for_cpu"
+_SDPA_BACKWARD = f"{_SDPA}_backward"
+
+# For each collective: its name, and the places of its whole buffer and its group among the arguments.
+COLLECTIVES = {
+    "_allgather_base_": ("all_gather", 0, 2),
+    "_reduce_scatter_base_": ("reduce_scatter", 1, 2),
+    "allreduce_": ("all_reduce", 0, 1),
+}
+
+
+def matmul_flops(func: Any, args: Any, kwargs: Any, result: Any) -> float:
+    packet = torch.ops.aten.addmm if func is torch.ops.aten.addmm_.default else func.overloadpacket
+    return flop_registry[packet](*args, **kwargs, out_val=result) if packet in flop_registry else 0
+
+
+def attention_flops(name: str, args: Any, kwargs: Any) -> float:
+    """Two products forward and five backward, and half of that where the mask is causal."""
+    if name in (_VARLEN, _VARLEN_BACKWARD):
+        query, bounds = (args[0], args[3]) if name == _VARLEN else (args[1], args[6])
+        pairs, causal = sum(length**2 for length in bounds.diff().tolist()) * query.shape[1], True
+    elif name in (_SDPA, _SDPA_BACKWARD):
+        query, key, flag = (args[0], args[1], 4) if name == _SDPA else (args[1], args[2], 7)
+        pairs = query.shape[:-1].numel() * key.shape[-2]
+        causal = args[flag] if len(args) > flag else kwargs.get("is_causal", False)
+    else:
+        return 0
+    return (10 if name.endswith("backward") else 4) * pairs * query.shape[-1] / (2 if causal else 1)
+
+
+def gpu_scratch(name: str, args: Any) -> int:
+    """Flash attention sums the query's gradient in fp32, and gives shared heads a gradient each at first."""
+    if name not in (_VARLEN_BACKWARD, _SDPA_BACKWARD):
+        return 0
+    query, key = args[1:3]
+    return 4 * query.numel() + (2 * query.nbytes if key.numel() < query.numel() else 0)
+
+
+def cpu_scratch(name: str, args: Any) -> int:
+    """gloo gathers into a buffer of its own, and scatters by reducing a copy of the whole input."""
+    if name in ("_allgather_base_", "_reduce_scatter_base_"):
+        return args[COLLECTIVES[name][1]].nbytes
+    return 0

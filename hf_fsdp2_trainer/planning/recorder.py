@@ -1,0 +1,233 @@
+"""Watches every operation of a step, and writes down what it allocates, computes and sends."""
+
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..sharding.activation_offload import host_buffer
+from . import kernels
+from .fakes import tensors_in
+from .timeline import ACTIVATIONS, GATHERED, GRADIENTS, OPTIMIZER, WEIGHTS, Allocation, Span, Transfer
+
+_FSDP, _HOST_BUFFER, _SHAPES_ONLY = "fsdp", "host buffer", "shapes only"
+
+
+def _caller() -> str | None:
+    """Who asked for the operation in hand, if that says what its result is for."""
+    frame: Any = sys._getframe(2)
+    while frame is not None:
+        code = frame.f_code
+        if code is host_buffer.__code__:
+            return _HOST_BUFFER
+        if code.co_filename.endswith(("_fsdp_collectives.py", "_fsdp_param.py", "_fsdp_param_group.py")):
+            return _FSDP
+        if code.co_filename.endswith("_sharding_prop.py"):  # DTensor tries an operation at its global size
+            return _SHAPES_ONLY
+        frame = frame.f_back
+    return None
+
+
+class Recorder(TorchDispatchMode):
+    """Everything is traced on the CPU device. On a `gpu`, the recorder tells host from device by purpose."""
+
+    def __init__(self, *, gpu: bool, cpu_offload: bool, head_shape: Any) -> None:
+        super().__init__()
+        self._head_shape = head_shape  # the loss sums the head's whole gradient in a tensor of its own
+        self.gpu, self.offload = gpu, gpu and cpu_offload
+        self.spans = [Span("load")]
+        self._live: dict[int, tuple[Allocation, Any]] = {}
+        self._resizable: set[int] = set()
+        self._on_host = False
+
+    @property
+    def phase(self) -> str:
+        return self.spans[-1].phase
+
+    def begin(self, span: Span) -> None:
+        self._look_for_resizes()
+        self.spans.append(span)
+
+    def finish(self) -> list[Span]:
+        spans, self.spans = self.spans, [Span("over")]
+        return spans
+
+    @contextmanager
+    def on_host(self) -> Iterator[None]:
+        self._on_host = self.gpu
+        yield
+        self._on_host = False
+
+    def hold(self, tensor: Any, kind: str = ACTIVATIONS, copies: int = 1, *, shard: bool = False) -> None:
+        """Count a tensor that was made before the recording."""
+        self._watch(tensor._local_tensor if shard else tensor, None, set())
+        if shard:
+            self.label([tensor], kind, copies)
+
+    def label(self, tensors: Iterable[Any], kind: str, copies: int) -> None:
+        """Say what these shards are, and have been since they were made."""
+        for tensor in tensors:
+            allocation = self._allocation(tensor._local_tensor if isinstance(tensor, DTensor) else tensor)
+            if allocation is not None:
+                allocation.kind, allocation.copies, allocation.lasting = kind, copies, kind == OPTIMIZER
+                allocation.on_host, allocation.pinned = self.offload, self.offload and kind == WEIGHTS
+
+    def relabel_leftovers(self, kind: str) -> None:
+        """Say what FSDP's buffers that are still there hold."""
+        self._look_for_resizes()
+        for allocation, _ in self._live.values():
+            if allocation.kind == GATHERED and allocation.size:
+                allocation.kind = kind
+
+    def keep_gradient(self, grad: Any) -> None:
+        """FSDP has reduced a block's gradients into one buffer, and has made or added to `grad`."""
+        local = grad._local_tensor
+        allocation = self._allocation(local)
+        if allocation is None:
+            return
+        if not self.offload:
+            allocation.kind = GRADIENTS
+            return
+        # A GPU copies each gradient to the host and drops the buffer. On the CPU device that is no copy.
+        self.spans[-1].work.link_bytes += local.nbytes
+        if self.phase == "first":
+            self._resize(Allocation(GRADIENTS, on_host=True, pinned=True), local.nbytes)
+            self._resize(allocation, 0)
+            key = id(local.untyped_storage())
+            self._resizable.discard(key)
+            self._live[key] = Allocation(GRADIENTS, on_host=True), self._live[key][1]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind is not FakeTensor for kind in types):
+            return NotImplemented
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if func.namespace == "prim" or (func.is_view and func is not torch.ops.aten.lift_fresh.default):
+            return result
+        caller = _caller()
+        if caller == _SHAPES_ONLY:
+            return result
+        name, inputs, outputs = func._opname, tensors_in([args, kwargs]), tensors_in(result)
+        self._look_for_resizes()
+        if name == "chunk_cat":  # a block's whole gradients, on their way to the reduce-scatter
+            for allocation in filter(None, map(self._allocation, args[0])):
+                allocation.kind = GATHERED
+        known = {id(tensor.untyped_storage()) for tensor in inputs if tensor.layout == torch.strided}
+        for tensor in outputs:
+            self._watch(tensor, caller, known)
+        if caller == _FSDP:
+            # FSDP frees and refills gathered weights by resizing their storage, which is not an operation.
+            self._resizable.update(key for key in known if self._is_gathered(key))
+            self._look_for_resizes()
+        if scratch := (kernels.gpu_scratch if self.gpu else kernels.cpu_scratch)(name, args):
+            self._borrow(GATHERED if caller == _FSDP else ACTIVATIONS, scratch)
+        self._count(func, args, kwargs, result, inputs, outputs, caller)
+        return result
+
+    # Memory
+
+    def _allocation(self, tensor: torch.Tensor) -> Allocation | None:
+        found = self._live.get(id(tensor.untyped_storage())) if tensor.layout == torch.strided else None
+        return found[0] if found else None
+
+    def _is_gathered(self, key: int) -> bool:
+        return key in self._live and self._live[key][0].kind == GATHERED
+
+    def _watch(self, tensor: torch.Tensor, caller: str | None, known: set[int]) -> None:
+        if tensor.is_meta or tensor.layout != torch.strided:
+            return
+        storage = tensor.untyped_storage()
+        key = id(storage)
+        if key in self._live or key in known:
+            return
+        allocation = Allocation(
+            GATHERED if caller == _FSDP or tensor.shape == self._head_shape else ACTIVATIONS
+        )
+        updating = self.offload and self.phase == "update"
+        allocation.pinned = self.gpu and caller == _HOST_BUFFER
+        allocation.on_host = allocation.pinned or updating or self._on_host
+        self._live[key] = allocation, weakref.ref(storage, lambda _: self._forget(key))
+        self._resize(allocation, storage.nbytes())
+
+    def _forget(self, key: int) -> None:
+        self._resizable.discard(key)
+        self._resize(self._live.pop(key)[0], 0)
+
+    def _resize(self, allocation: Allocation, size: int) -> None:
+        if size != allocation.size:
+            self.spans[-1].changes.append((allocation, allocation.size, size))
+            allocation.size = size
+
+    def _look_for_resizes(self) -> None:
+        sizes = []
+        for key in list(self._resizable):
+            allocation, reference = self._live.get(key, (None, None))
+            if allocation is not None and (storage := reference()) is not None:
+                sizes.append((allocation, storage.nbytes()))
+                if not sizes[-1][1]:
+                    self._resizable.discard(key)
+        # What has shrunk did so before the operation in hand.
+        for allocation, size in sorted(sizes, key=lambda pair: pair[1] > pair[0].size):
+            self._resize(allocation, size)
+
+    def _borrow(self, kind: str, size: int) -> None:
+        allocation = Allocation(kind)
+        self._resize(allocation, size)
+        self._resize(allocation, 0)
+
+    # Work
+
+    def _count(
+        self, func: Any, args: Any, kwargs: Any, result: Any, inputs: Any, outputs: Any, caller: str | None
+    ) -> None:
+        name, span = func._opname, self.spans[-1]
+        work = span.work
+        if name in kernels.COLLECTIVES:
+            self._count_collective(name, args)
+        elif flops := kernels.attention_flops(name, args, kwargs):
+            work.attention_flops += flops
+        elif flops := kernels.matmul_flops(func, args, kwargs, result):
+            if inputs[-1].dtype == torch.float32:
+                work.fp32_flops += flops
+            else:
+                work.matmul_flops += flops
+        elif "empty" not in name and name != "_unsafe_view":
+            if name == "all_gather_copy_in":  # it is given the whole buffer, and writes one rank's part
+                inputs, outputs = args[0], outputs[:1]
+            elif name in ("copy_", "_foreach_copy_"):  # the target is not read
+                inputs, outputs = tensors_in(args[1]), tensors_in(args[0])
+            self._count_bytes(inputs, outputs, by_weights=caller == _FSDP or span.phase == "update")
+
+    def _count_bytes(self, inputs: Any, outputs: Any, *, by_weights: bool) -> None:
+        work = self.spans[-1].work
+        moved = sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in [*inputs, *outputs])
+        read, written = (
+            sum(each.nbytes for each in side if getattr(self._allocation(each), "on_host", False))
+            for side in (inputs, outputs)
+        )
+        if read and (written or self.phase == "update"):
+            work.host_bytes += moved
+        elif read or written:
+            work.link_bytes += read + written
+            if by_weights:  # an offloaded shard is brought to the GPU before it is cast or gathered
+                self._borrow(GATHERED, read)
+        elif by_weights:
+            work.weight_bytes += moved
+        else:
+            work.memory_bytes += moved
+
+    def _count_collective(self, name: str, args: Any) -> None:
+        kind, buffer, group = kernels.COLLECTIVES[name]
+        members = dist.get_process_group_ranks(dist.ProcessGroup.unbox(args[group]))
+        if (count := len(members)) > 1:
+            transfer, work = Transfer(kind, count, members[1] - members[0]), self.spans[-1].work
+            whole = sum(tensor.nbytes for tensor in tensors_in(args[buffer]))
+            work.sent[transfer] += whole * (count - 1) // count * (2 if kind == "all_reduce" else 1)
+            work.calls[transfer] += 1

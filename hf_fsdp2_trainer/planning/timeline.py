@@ -1,0 +1,95 @@
+"""What a trace recorded, and how a trace of a few blocks stands for all of them."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+WEIGHTS, GRADIENTS, OPTIMIZER = "weights", "gradients", "optimizer"
+GATHERED, ACTIVATIONS = "gathered_blocks", "activations"
+KINDS = (WEIGHTS, GRADIENTS, OPTIMIZER, GATHERED, ACTIVATIONS)
+
+
+@dataclass(eq=False)
+class Allocation:
+    """One storage. What it is for may become known later, and then holds for its whole life."""
+
+    kind: str
+    size: int = 0
+    on_host: bool = False
+    pinned: bool = False
+    copies: int = 1
+    """More than 1 for the weights and states of a block that stands for many."""
+    lasting: bool = False
+    """Made in the first step and kept, so there from the start of every later one."""
+
+
+class Transfer(NamedTuple):
+    """A collective, among `ranks` ranks that are `stride` apart."""
+
+    name: str
+    ranks: int
+    stride: int
+
+
+@dataclass
+class Work:
+    """Arithmetic and bytes moved, on one rank."""
+
+    matmul_flops: float = 0
+    fp32_flops: float = 0
+    attention_flops: float = 0
+    memory_bytes: float = 0
+    """Read and written by everything but matrix products and attention, in proportion to the tokens."""
+    weight_bytes: float = 0
+    """The same for what does not depend on the tokens: FSDP's copies, and the optimizer."""
+    link_bytes: float = 0
+    """Between the GPU and the host."""
+    host_bytes: float = 0
+    """Read and written by the host's cores."""
+    sent: Counter[Transfer] = field(default_factory=Counter)
+    calls: Counter[Transfer] = field(default_factory=Counter)
+
+
+@dataclass
+class Span:
+    """A stretch of the step: one block's forward or backward pass, or what lies between stacks."""
+
+    phase: str
+    """`load`, `first` or `last` (micro-batch), or `update`."""
+    in_block: bool = False
+    repeats: float = 1
+    changes: list[tuple[Allocation, int, int]] = field(default_factory=list)
+    """Each with the size before and after."""
+    work: Work = field(default_factory=Work)
+
+
+def _pinned_size(size: int) -> int:
+    """PyTorch's allocator for pinned memory rounds up to a power of two."""
+    return 1 << (size - 1).bit_length() if size else 0
+
+
+def peak(spans: list[Span], *, on_host: bool) -> dict[str, int]:
+    """Bytes by kind at the moment when their sum is largest.
+
+    A block in the middle of a stack finds memory as the one before left it, and leaves it likewise. So each
+    repeat of its span shifts all that follows by the span's net change.
+    """
+    now = dict.fromkeys(KINDS, 0)
+    changes: list[list[tuple[str, int]]] = [[] for _ in spans]
+    for span, kept in zip(spans, changes, strict=True):
+        for allocation, before, after in span.changes:
+            if allocation.on_host == on_host:
+                change = _pinned_size(after) - _pinned_size(before) if allocation.pinned else after - before
+                if allocation.lasting:
+                    now[allocation.kind] += max(change, 0) * allocation.copies
+                else:
+                    kept.append((allocation.kind, change * allocation.copies))
+    total = most = sum(now.values())
+    fullest = dict(now)
+    for span, kept in zip(spans, changes, strict=True):
+        for kind, change in kept * (int(span.repeats) if span.in_block else 1):
+            now[kind] += change
+            total += change
+            if total > most:
+                most, fullest = total, dict(now)
+    return fullest

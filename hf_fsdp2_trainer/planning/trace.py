@@ -1,0 +1,197 @@
+"""Runs the trainer's own step with no values and no cluster."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from .. import optim
+from ..assembly import Sharded, Use, assemble
+from ..checkpoint.load import assign
+from ..checkpoint.shards import model_tensors
+from ..data.loader import MicroBatch, Step, join
+from ..data.types import Example
+from ..errors import Failure, UserError
+from ..models.families import worst_case
+from ..optim.adamw import DEVICE_PIECE
+from ..sharding import gradients, nf4
+from ..sharding.mesh import check_replicas, make_mesh
+from ..trainer.step import StepRunner
+from .fakes import fake_ranks, fake_tensors, tensors_in
+from .job import Job
+from .recorder import Recorder
+from .shrink import STAND_IN, Shrunk, part_of_stack, shrink
+from .timeline import GRADIENTS, OPTIMIZER, WEIGHTS, Span
+
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Trace:
+    spans: list[Span]
+    parameters: int
+    trainable_parameters: int
+    checkpoint_bytes: int
+    tokens: int
+    """In each micro-batch."""
+    with_images: bool
+
+
+def trace(job: Job, *, gpu: bool = True, whole: bool = False) -> Trace:
+    """Load, two micro-batches, clipping and the optimizer, on the first of the job's ranks.
+
+    Without `gpu` it is traced as a CPU would run it. With `whole`, no block stands for others.
+    """
+    check_replicas(job.sharding.replicas, job.hardware.gpus)
+    optim.check(job.args, stochastic=job.sharding.precision == "bf16")
+    precision = job.sharding.precision
+    # A compiled block keeps no more than an eager one, and can't be compiled for a GPU that is not there.
+    sharding = replace(
+        job.sharding, compile=False, precision="mixed" if gpu and precision == "auto" else precision
+    )
+    with fake_ranks(job.hardware.gpus):
+        try:
+            small = (
+                Shrunk(job.config, {})
+                if whole
+                else shrink(job.config, job.source, sharding.blocks, job.peft_config)
+            )
+            make_mesh(_CPU, sharding.replicas)  # it is kept, and must hold real numbers
+            with fake_tensors():
+                sharded = assemble(
+                    small.config,
+                    sharding,
+                    peft_config=job.peft_config,
+                    use=Use(tuned=True, device=_CPU),
+                    freeze=job.model.freeze,
+                    source=job.source,
+                )
+                return _record(job, sharded, small.repeats, gpu)
+        except Failure:
+            raise
+        except Exception as error:
+            reason = (
+                f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else ''}"
+            )
+            raise UserError(
+                f"model.name: a {job.config.model_type} model can't be traced without its weights, so there "
+                f"is no plan for it ({reason}).\nModels whose shapes depend on values are like this. "
+                "Train two steps instead, and read peak_memory_bytes in metrics.jsonl."
+            ) from error
+
+
+def _record(job: Job, sharded: Sharded, repeats: dict[str, int], gpu: bool) -> Trace:
+    model = sharded.model.train()
+    sharded.load(skip=model_tensors(model).keys())
+    stand_ins = {
+        stack[STAND_IN]: repeats[part]
+        for stack in sharded.stacks
+        if (part := part_of_stack(model, stack)) in repeats
+    }
+    copies = dict.fromkeys(model.parameters(), 1)
+    copies |= {weight: count for block, count in stand_ins.items() for weight in block.parameters()}
+    trained = [weight for weight in copies if weight.requires_grad]
+    runner = StepRunner(sharded, flash=gpu)
+    batch = _heaviest_batch(job, packed=not runner.why_not_packed)
+    optimizer = _optimizer(job, sharded, trained, gpu)
+
+    head = getattr(runner.loss.head, "weight", None)
+    recorder = Recorder(
+        gpu=gpu, cpu_offload=sharded.sharding.cpu_offload, head_shape=getattr(head, "shape", None)
+    )
+    for weight, count in copies.items():
+        recorder.hold(weight, WEIGHTS, count, shard=True)
+    for tensor in [*model.buffers(), *tensors_in(batch.inputs)]:
+        recorder.hold(tensor)
+    for weight in trained:
+        weight.register_post_accumulate_grad_hook(lambda weight: recorder.keep_gradient(weight.grad))
+    _mark_spans(recorder, sharded, stand_ins)
+
+    tokens = sum(batch.lengths)
+    with recorder:
+        _load_largest(recorder, copies)
+        loss = runner.train(Step([batch, replace(batch)], 2, 2 * tokens, 2 * tokens))
+        recorder.begin(Span("update", repeats=_count(copies, trained) / sum(w.numel() for w in trained)))
+        norm, _ = gradients.norm_and_loss(model, sharded.mesh, loss)
+        if job.args.max_grad_norm:
+            gradients.clip(model, norm, job.args.max_grad_norm)
+        optimizer.step()
+    states = {weight: tensors_in(optimizer.state[weight]) for weight in trained}
+    for weight, state in states.items():
+        recorder.label(state, OPTIMIZER, copies[weight])
+    return Trace(
+        spans=recorder.finish(),
+        parameters=_count(copies, copies),
+        trainable_parameters=_count(copies, trained),
+        checkpoint_bytes=sum(
+            copies[weight] * each.numel() * each.itemsize
+            for weight in trained
+            for each in [weight, *states[weight]]
+        ),
+        tokens=tokens,
+        with_images="pixel_values" in batch.inputs,
+    )
+
+
+def _count(copies: dict[Any, int], weights: Iterable[Any]) -> int:
+    return sum(copies[weight] * torch.Size(nf4.source_shape(weight)).numel() for weight in weights)
+
+
+def _heaviest_batch(job: Job, *, packed: bool) -> MicroBatch:
+    """The token budget, filled with the longest examples, every token a label and as many as can be images."""
+    longest = job.data.max_length
+    total = max(job.data.token_budget, longest) if packed else longest
+    total = min(total, (job.data.batch_size or total) * longest)
+    lengths = [min(longest, total - start) for start in range(0, total, longest)]
+    zeros = [np.zeros(length, dtype=np.int64) for length in lengths]
+    media = worst_case(job.config, job.data, total) or {}
+    media.pop("labels", None)
+    return join([Example(ids, ids, (), "") for ids in zeros], media)
+
+
+def _optimizer(job: Job, sharded: Sharded, trained: list[nn.Parameter], gpu: bool) -> Any:
+    cls, options = optim.choose(job.args, sharded.model, stochastic=sharded.sharding.precision == "bf16")
+    if cls is optim.LeanAdamW and gpu:
+        options["piece"] = DEVICE_PIECE
+    return cls(trained, **options, weight_decay=job.args.weight_decay)
+
+
+def _load_largest(recorder: Recorder, weights: Iterable[Any]) -> None:
+    """Weights are read one at a time, so the largest says what loading needs."""
+    weight = max(weights, key=lambda each: (nf4.is_packed(each), each.numel()))
+    with recorder.on_host():
+        rows = torch.empty(len(weight._local_tensor), *nf4.source_shape(weight)[1:], dtype=torch.bfloat16)
+    assign(weight, rows)
+
+
+def _mark_spans(recorder: Recorder, sharded: Sharded, stand_ins: dict[nn.Module, int]) -> None:
+    """Start a span with each micro-batch, and with each block's forward and backward pass."""
+
+    def micro_batch(*_: Any) -> None:
+        if recorder.phase == "first":
+            recorder.relabel_leftovers(GRADIENTS)  # replicas keep their sums until the last micro-batch
+        recorder.begin(Span("first" if recorder.phase == "load" else "last"))
+
+    def enter(block: nn.Module, *_: Any) -> None:
+        recorder.begin(Span(recorder.phase, in_block=True, repeats=stand_ins.get(block, 1)))
+
+    def between(*_: Any) -> None:
+        recorder.begin(Span(recorder.phase))
+
+    def on_backward(tensors: Any, mark: Any) -> None:
+        if tensor := [each for each in tensors_in(tensors) if each.requires_grad][:1]:
+            tensor[0].register_hook(mark)
+
+    sharded.model.register_forward_pre_hook(micro_batch, prepend=True)
+    for stack in sharded.stacks:
+        for block in stack:
+            block.register_forward_pre_hook(enter, prepend=True)
+            # Ahead of FSDP's own hook, so that the block's gather falls in its span.
+            block.register_forward_hook(
+                lambda block, _, out: on_backward(out, lambda _: enter(block)), prepend=True
+            )
+        stack[0].register_forward_pre_hook(lambda _, inputs: on_backward(inputs, between), prepend=True)
+        stack[-1].register_forward_hook(between)

@@ -1,0 +1,135 @@
+"""Real runs whose batches are the worst that their recipes allow, and what their allocator reached.
+
+python -m tests.planning.reality      # prints the table in docs/planning.md
+"""
+
+import ctypes
+import gc
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from hf_fsdp2_trainer import FSDP2Trainer
+from hf_fsdp2_trainer.planning.job import Job
+from hf_fsdp2_trainer.planning.timeline import peak
+from hf_fsdp2_trainer.planning.trace import trace
+from hf_fsdp2_trainer.recipe import load_recipe
+
+from ..ranks import run_ranks
+from ..tiny import save_model, write_jsonl
+from ..tiny_vision import picture, row, save_vision_model
+
+# Eight blocks, so that one of the planner's six stands for three.
+BODY = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 8}
+SIDE = 15 * 28  # a picture of 225 tokens
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    ranks: int
+    recomputation: str
+    precision: str
+    lora: bool = False
+    more: tuple[str, ...] = ()
+
+    def __str__(self):
+        words = [self.model, "lora" if self.lora else "full", self.ranks, self.recomputation, self.precision]
+        return "-".join(map(str, [*words, *(setting.split(".")[1] for setting in self.more)]))
+
+
+CASES = [
+    Case("text", 1, "none", "fp32"),
+    Case("text", 2, "selective", "fp32"),
+    Case("text", 4, "full", "mixed"),
+    Case("text", 4, "full", "mixed", more=("sharding.replicas=2",)),
+    Case("text", 2, "none", "mixed", lora=True, more=("sharding.quantize=nf4",)),
+    Case("vocabulary", 2, "full", "bf16", more=("training.optim=adamw_torch_8bit",)),
+    Case("vocabulary", 1, "selective", "bf16", lora=True),
+    Case("vision", 2, "none", "fp32"),
+    Case("vision", 1, "full", "mixed"),
+    Case("vision", 2, "selective", "mixed", lora=True),
+]
+
+
+def write_recipe(folder, case, scale=1):
+    """Two steps of two micro-batches, in which every example is as long as it may be."""
+    body = {**BODY, "hidden_size": 128 * scale, "intermediate_size": 384 * scale}
+    data = {"max_length": 256, "batch_size": 2 * case.ranks, "train_on": "all"}
+    if case.model == "vision":
+        rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}
+        text = body | {"num_attention_heads": 2 * scale, "rope_parameters": rope}
+        save_vision_model(folder / "model", text=text, vision={"depth": 8, "embed_dim": 64 * scale})
+        picture(SIDE, SIDE).save(folder / "chart.png")
+        example = row(("image", "chart.png"), answer="a fox " * 50)
+        data["max_pixels"] = 252 * 28**2
+    else:
+        vocabulary = {"vocab_size": 128256} if case.model == "vocabulary" else {}
+        save_model(folder / "model", **body, **vocabulary, head_dim=32 * scale)
+        example = {"prompt": "Where?", "completion": "a red fox ran up " * 50}
+    data["train"] = str(write_jsonl(folder / "train.jsonl", [example] * 4 * case.ranks))
+    recipe = {
+        "model": {"name": str(folder / "model")},
+        "lora": {"r": 8} if case.lora else None,
+        "data": data,
+        "sharding": {"activation_checkpointing": case.recomputation, "precision": case.precision},
+        "training": {"output_dir": str(folder / "out"), "save_strategy": "no", "dataloader_num_workers": 0},
+        "hardware": {"gpus": case.ranks},
+    }
+    (folder / "recipe.yaml").write_text(json.dumps(recipe))
+    return load_recipe(folder / "recipe.yaml", case.more)
+
+
+def planned(recipe, gpu=False):
+    return run_ranks(0, lambda: sum(peak(trace(Job.of(recipe), gpu=gpu).spans, on_host=False).values()))[0]
+
+
+def measured(recipe):
+    """The most that any rank's allocator held, from before the model is built to after the last step."""
+
+    def work():
+        counter = ctypes.CDLL(os.environ["LD_PRELOAD"])
+        counter.allocations_peak.restype = ctypes.c_long
+        gc.collect()
+        counter.allocations_start()
+        FSDP2Trainer.from_recipe(recipe).train()
+        return counter.allocations_peak()
+
+    return max(run_ranks(recipe.hardware.gpus, work))
+
+
+def compare(cases):
+    """`{case: (planned, measured)}`, from a process that has the counter preloaded."""
+    with tempfile.TemporaryDirectory() as folder:
+        library, results = Path(folder, "allocations.so"), Path(folder, "results.json")
+        source = Path(__file__).with_name("allocations.c")
+        subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
+        subprocess.run(
+            [sys.executable, "-m", __spec__.name, results, *map(str, cases)],
+            env={**os.environ, "LD_PRELOAD": str(library), "OMP_NUM_THREADS": "1", "HF_ASSETS_CACHE": folder},
+            cwd=Path(__file__).parents[2],
+            check=True,
+        )
+        return dict(zip(cases, json.loads(results.read_text()), strict=True))
+
+
+def _one(case):
+    with tempfile.TemporaryDirectory() as folder:
+        recipe = write_recipe(Path(folder), case)
+        return planned(recipe), measured(recipe)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        by_name = {str(case): case for case in CASES}
+        Path(sys.argv[1]).write_text(json.dumps([_one(by_name[name]) for name in sys.argv[2:]]))
+    else:
+        rows = [
+            f"| {case} | {plan / 2**20:.1f} MiB | {real / 2**20:.1f} MiB | {plan / real - 1:+.1%} |"
+            for case, (plan, real) in compare(CASES).items()
+        ]
+        print("| Run | Planned | Measured | Error |", "| --- | --- | --- | --- |", *rows, sep="\n")
