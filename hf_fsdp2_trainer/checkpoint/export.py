@@ -27,6 +27,10 @@ _WEIGHTS = (
     *("model.safetensors*", "model-*-of-*.safetensors", "adapter_model.*"),
     *("pytorch_model.bin*", "pytorch_model-*-of-*.bin"),
 )
+_OVERRIDING = (
+    *("generation_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", "*processor_config.json"),
+)
 
 
 def holds_model(folder: Path) -> bool:
@@ -60,6 +64,9 @@ def save_result(
 
     def write(tensors: dict[str, Stored]) -> None:
         files = small.model_files(model, source, processor)
+        if processor is None and small.processor_files(small.read_files(Path(out))):
+            # A script that keeps its tokenizer from the trainer has saved it here itself.
+            files = {name: text for name, text in files.items() if name not in small.processor_files(files)}
         if unwrap(model) is model:
             write_model(Path(out), model, tensors, files, source, dtype)
         else:
@@ -96,9 +103,22 @@ def write_adapter(
     if source:
         origin = {"base_model_name_or_path": source.name, "revision": source.revision}
         files[ADAPTER_CONFIG] = small.with_values(files[ADAPTER_CONFIG], **origin)
+    # An older result goes, but not the adapter's own base model, nor a model of someone else's.
+    spare = (source and source.folder.resolve() == out.resolve()) or not was_exported(out)
+    stale = (ADAPTER_CONFIG, "adapter_model.*") if spare else _stale(out, files)
     _publish(
-        out, {"adapter_model.safetensors": {key: each.to(dtype) for key, each in tensors.items()}}, files
+        out,
+        {"adapter_model.safetensors": {key: each.to(dtype) for key, each in tensors.items()}},
+        files,
+        stale,
     )
+
+
+def _stale(out: Path, files: Files) -> tuple[str, ...]:
+    """What an older result may have left that would be read along with the new one."""
+    if not holds_model(out):
+        return ()
+    return (CONFIG, ADAPTER_CONFIG, *_WEIGHTS, *(_OVERRIDING if small.processor_files(files) else ()))
 
 
 def write_model(
@@ -130,14 +150,14 @@ def write_model(
 
     parts = _split(on_disk)
     if len(parts) == 1:
-        _publish(out, {"model.safetensors": parts[0]}, files)
+        _publish(out, {"model.safetensors": parts[0]}, files, _stale(out, files))
         return
     named = {f"model-{index:05}-of-{len(parts):05}.safetensors": part for index, part in enumerate(parts, 1)}
     index = {
         "metadata": {"total_size": sum(tensor.nbytes for tensor in on_disk.values())},
         "weight_map": {key: name for name, part in named.items() for key in part},
     }
-    _publish(out, named, files | {"model.safetensors.index.json": small.to_json(index)})
+    _publish(out, named, files | {"model.safetensors.index.json": small.to_json(index)}, _stale(out, files))
 
 
 def _commonest(tensors: Mapping[str, Stored]) -> torch.dtype | None:
@@ -160,7 +180,9 @@ def _split(tensors: Mapping[str, Stored]) -> list[dict[str, Stored]]:
     return parts
 
 
-def _publish(out: Path, weights: Mapping[str, Mapping[str, Stored]], files: Files) -> None:
+def _publish(
+    out: Path, weights: Mapping[str, Mapping[str, Stored]], files: Files, stale: tuple[str, ...]
+) -> None:
     """Write everything aside, then move it in.
 
     The config goes away first and comes back last, so a kill leaves the old model, the new one, or a folder
@@ -176,9 +198,6 @@ def _publish(out: Path, weights: Mapping[str, Mapping[str, Stored]], files: File
         for name, text in files.items():
             write_file(staging / name, [text])
         configs = (CONFIG, ADAPTER_CONFIG)
-        # Where we bring no tokenizer, the user may have put one there.
-        brought = set(files) - {*configs, small.GENERATION, "model.safetensors.index.json"}
-        stale = (*configs, *_WEIGHTS, *(small.PATTERNS if brought else ())) if holds_model(out) else ()
         for pattern in stale:
             for path in out.glob(pattern):
                 path.unlink()

@@ -18,6 +18,7 @@ from ..errors import UserError
 from ..models.names import unwrap
 from ..models.source import Source
 from .keys import plain_view
+from .model_files import CONFIG, read_files
 from .weights import fingerprint, weights_at_hand
 
 Run = dict[str, Any]
@@ -31,6 +32,7 @@ _LORA_ASIDE = {
     *("base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping"),
     *("target_modules", "exclude_modules"),
 }
+_CONFIG_ASIDE = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
 _TOKENISING = (
     "columns",
     "system",
@@ -65,6 +67,13 @@ def describe_model(model: nn.Module, source: Source | None) -> dict[str, Any]:
         "revision": source and source.revision,
         "fingerprint": fingerprint(weights) if weights else None,
     }
+
+
+def describe_config(source: Source | None) -> dict[str, Any]:
+    """The source's own file, which does not change with the version of transformers."""
+    text = read_files(source.folder, (CONFIG,)).get(CONFIG) if source else None
+    values = json.loads(text or "{}").items()
+    return {f"the model's {key}": value for key, value in values if key not in _CONFIG_ASIDE}
 
 
 def describe_trained(model: Any) -> dict[str, Any]:

@@ -70,6 +70,8 @@ class Lock:
         self._heart = threading.Thread(target=self._beat, daemon=True)
 
     def acquire(self) -> None:
+        # A lock that was copied along with its folder names a living job that is not writing here.
+        self._owner["table"] = f"{self._owner['table']} {self.path.parent.stat().st_ino}"
         while True:
             try:
                 with self.path.open("x") as file:

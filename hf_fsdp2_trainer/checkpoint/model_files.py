@@ -150,6 +150,10 @@ def _only(files: Files, patterns: tuple[str, ...]) -> Files:
     return {name: text for name, text in files.items() if any(map(Path(name).match, patterns))}
 
 
+def processor_files(files: Files) -> Files:
+    return _only(files, _TOKENIZER + _TEMPLATES + _PROCESSOR)
+
+
 def _same(old: Files, new: Files) -> bool:
     def parsed(files: Files) -> dict[str, Any]:
         values = {name: json.loads(text) if name.endswith(".json") else text for name, text in files.items()}

@@ -21,7 +21,8 @@ def run_ids() -> dict[str, str]:
 
 @contextlib.contextmanager
 def continued(ids: Mapping[str, str]) -> Iterator[None]:
-    """An id that the user has set wins."""
+    """An id that the user has set, or a run that their script has started, wins."""
+    ids = {tracker: ids[tracker] for tracker in ids.keys() - run_ids().keys()}
     wanted = {}
     if "wandb" in ids:
         wanted |= {"WANDB_RUN_ID": ids["wandb"], "WANDB_RESUME": "allow"}

@@ -57,11 +57,12 @@ class Resuming(transformers.Trainer):
                 data, hints = identity.describe_dataset(self.train_dataset, self.args), {}
             else:
                 data, hints = identity.describe_tuned_data(self.tuned)
+            model = identity.describe_config(self.sharded.source) | identity.describe_trained(self.model)
             seeds = {"training.seed": self.args.seed, "training.data_seed": self.args.data_seed}
             return identity.as_json(
                 {
                     "model": identity.describe_model(self.model, self.sharded.source),
-                    "fixed": identity.describe_trained(self.model) | data | seeds,
+                    "fixed": model | data | seeds,
                     "adjustable": self._adjustable_settings(),
                     "hints": hints,
                 }

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .. import ranks
+from ..errors import Failure
+from ..launch import report_failure
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 # A launcher passes on a Ctrl-C that the terminal has already sent.
@@ -103,11 +105,13 @@ class Watchdog:
     def _watch(self, done: threading.Event) -> None:
         while not done.wait(min(self._limit / 50, 1.0)):
             if not self._pauses and time.monotonic() - self._last > self._limit:
-                print(
-                    f"\nerror: stalled {self._where()}: rank {ranks.rank()} has waited {self._limit:.0f} s. "
-                    "Another rank hangs or has lost its network.\nRun the same command to go on from the "
-                    "last checkpoint. If the step is only slow, raise training.ddp_timeout.",
-                    file=sys.stderr,
-                    flush=True,
+                message = (
+                    f"stalled {self._where()}: rank {ranks.rank()} has waited {self._limit:.0f} s. Another "
+                    "rank hangs or has lost its network.\nRun the same command to go on from the last "
+                    "checkpoint. If the step is only slow, raise training.ddp_timeout."
                 )
+                if ranks.rank() == 0:
+                    report_failure(Failure(message))  # so the others keep quiet about losing this rank
+                else:
+                    print(f"error: {message}", file=sys.stderr, flush=True)
                 os._exit(1)  # the main thread is inside a collective, and can't be interrupted

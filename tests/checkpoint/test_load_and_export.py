@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import pytest
@@ -14,11 +15,14 @@ from hf_fsdp2_trainer import ranks
 from hf_fsdp2_trainer.checkpoint import export, tensors
 from hf_fsdp2_trainer.checkpoint.export import save_result
 from hf_fsdp2_trainer.checkpoint.load import load_adapter, load_from_rank0, load_pretrained
+from hf_fsdp2_trainer.data.config import DataConfig
 from hf_fsdp2_trainer.errors import UserError
+from hf_fsdp2_trainer.models.families import make_codec
 from hf_fsdp2_trainer.models.source import Source
 from tests.checkpoint.sharded import assert_same, class_of, empty, gathered, shard, source_of
 from tests.ranks import run_ranks
 from tests.tiny import save_model
+from tests.tiny_vision import save_vision_model
 
 
 def weights(folder):
@@ -244,3 +248,46 @@ def test_our_files_are_safetensors(tmp_path_factory, shape, dtype, cuts):
     stored = tensors.open_safetensors(file)[0]["x"]
     start, stop = sorted(min(cut, stored.rows) for cut in cuts)
     assert stored.read(start, stop).equal(torch.atleast_1d(state["x"])[start:stop])
+
+
+def test_saving_spares_the_base_model_and_the_users_own_tokenizer(zoo, tmp_path):
+    base = shutil.copytree(zoo / "untied", tmp_path / "base")
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens(["<new>"])
+    tokenizer.save_pretrained(tmp_path / "out")
+    model = AutoModelForCausalLM.from_pretrained(base)
+    save_result(model, tmp_path / "out", source=source_of(base))
+    assert len(AutoTokenizer.from_pretrained(tmp_path / "out")) == 260
+
+    adapted = get_peft_model(model, LoraConfig(r=2))
+    for source, out in ((base, base), (tmp_path / "out", tmp_path / "out")):
+        save_result(adapted, out, source=source_of(source))
+        assert {"config.json", "model.safetensors", "adapter_model.safetensors"} < set(os.listdir(out))
+    save_result(adapted, tmp_path / "out", source=source_of(base))
+    assert not {"config.json", "model.safetensors"} & set(os.listdir(tmp_path / "out"))
+
+
+def test_new_pixel_limits_reach_older_readers(tmp_path):
+    base = save_vision_model(tmp_path / "base")
+    processor = transformers.AutoProcessor.from_pretrained(base)
+    # As Qwen2-VL's own files have them.
+    old = processor.image_processor.to_dict() | {"min_pixels": 3136, "max_pixels": 12845056}
+    (base / "preprocessor_config.json").write_text(
+        json.dumps({key: old[key] for key in old if key != "size"})
+    )
+    (base / "processor_config.json").unlink()
+    processor = transformers.AutoProcessor.from_pretrained(base)
+    model = class_of(base).from_pretrained(base)
+    save_result(model, tmp_path / "out", source=source_of(base), processor=processor)
+    assert small_files(tmp_path / "out") == small_files(base)
+
+    make_codec(model.config, processor, DataConfig(max_pixels=50176))
+    save_result(model, tmp_path / "out", source=source_of(base), processor=processor)
+    assert json.loads((tmp_path / "out" / "preprocessor_config.json").read_text())["max_pixels"] == 50176
+    assert (
+        transformers.AutoProcessor.from_pretrained(tmp_path / "out").image_processor.size["longest_edge"]
+        == 50176
+    )
+    assert (
+        small_files(tmp_path / "out")["tokenizer_config.json"] == small_files(base)["tokenizer_config.json"]
+    )
