@@ -16,6 +16,7 @@ from .errors import UserError
 from .launch import usable_cores
 
 _BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "xpu": "cpu:gloo,xpu:xccl"}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def device_type() -> str:
@@ -64,6 +65,11 @@ def _tune_allocator(kind: str) -> None:
     # Micro-batches differ in length, and fixed segments fragment under that.
     if kind == "cuda" and not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    # glibc hands a pass's activations back to the system, and the next pass faults every page in again.
+    if kind == "cpu" and not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+        with contextlib.suppress(AttributeError):  # only glibc has it
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+            ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def loader_workers() -> int:

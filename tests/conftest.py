@@ -3,6 +3,7 @@ import os
 # Before torch is imported: ranks are forked from this process, and thread pools do not survive a fork.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # nor does CUDA, once it has been asked for its devices
 
 from pathlib import Path
 

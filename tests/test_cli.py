@@ -4,11 +4,14 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 import torch.distributed as dist
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from hf_fsdp2_trainer import cli
+from hf_fsdp2_trainer.models import hub
 from hf_fsdp2_trainer.recipe import load_recipe
 from hf_fsdp2_trainer.trainer.step import StepRunner
 from tests import tiny
@@ -182,3 +185,13 @@ def test_overrides(recipe):
     assert (read.lora, read.data.system, read.model.revision) == ({"r": 4}, "Say: yes # or no", "123")
     assert read.data.train == str(recipe.parent / "rows.jsonl")
     assert load_recipe(recipe, ["data.batch_tokens=100", "data.batch_size=2"]).data.batch_tokens is None
+
+
+@pytest.mark.parametrize(
+    ("error", "said"),
+    [(GatedRepoError, "Accept its licence"), (RepositoryNotFoundError, "Check the spelling")],
+)
+def test_a_model_that_the_hub_refuses(recipe, capfd, monkeypatch, error, said):
+    monkeypatch.setattr(hub, "snapshot_download", MagicMock(side_effect=error("no", response=MagicMock())))
+    assert Ranks(2, lambda: cli.run(["train", str(recipe), "model.name=someone/model"])).results() == [2, 2]
+    assert capfd.readouterr().err.count(said) == 1

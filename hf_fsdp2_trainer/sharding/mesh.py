@@ -1,6 +1,7 @@
 """The device mesh."""
 
 import functools
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -30,3 +31,10 @@ def _mesh(world: Any, kind: str, replicas: int) -> DeviceMesh:
     if replicas == 1:
         return init_device_mesh(kind, (size,), mesh_dim_names=("shard",))
     return init_device_mesh(kind, (replicas, size // replicas), mesh_dim_names=("replicate", "shard"))
+
+
+def set_timeout(mesh: DeviceMesh, seconds: float) -> None:
+    """The groups of a two-axis mesh don't inherit the job's timeout."""
+    setter = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # its name in 2.11
+    for group in mesh.get_all_groups() if mesh.ndim > 1 else ():
+        setter(timedelta(seconds=seconds), group)

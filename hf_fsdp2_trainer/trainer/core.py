@@ -4,12 +4,10 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-import torch.distributed as dist
 from transformers import PrinterCallback, TrainingArguments, set_seed
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 
@@ -26,7 +24,7 @@ from ..planning import oom
 from ..recipe import Recipe, load_recipe
 from ..sharding import parking
 from ..sharding.config import ShardingConfig
-from ..sharding.mesh import check_replicas
+from ..sharding.mesh import check_replicas, set_timeout
 from ..sharding.shard import units
 from . import arguments, summary
 from .checkpointing import Checkpointing
@@ -259,8 +257,7 @@ class FSDP2Trainer(TunedPath, Optimizing, Checkpointing):
 
     def _adopt(self, sharded: Any) -> None:
         self.sharded, self._probed = sharded, False
-        for group in sharded.mesh.get_all_groups() if sharded.mesh.ndim > 1 else ():
-            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=self.args.ddp_timeout), group)
+        set_timeout(sharded.mesh, self.args.ddp_timeout)
         if self.args.ddp_find_unused_parameters:
             if not hasattr(sharded.model, "set_reduce_scatter_unused_params"):
                 raise UserError(

@@ -3,11 +3,13 @@
 import copy
 import functools
 import json
+from unittest.mock import MagicMock
 
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, TrainerCallback, TrainingArguments, set_seed
 
@@ -158,6 +160,7 @@ def resident():
 
 def test_two_models_take_turns(wide, tmp_path):
     def work():
+        runtime.start()
         batches = [torch.arange(24).view(3, 1, 8) + 50 * turn + dist.get_rank() for turn in range(2)]
         expected = [[loss for loss, _ in loop(shard_model(wide), own)] for own in batches]
         models = [shard_model(wide), shard_model(wide)]
@@ -213,3 +216,19 @@ def test_five_trainers_in_a_row_leave_memory_flat(wide, tmp_path):
 
     for sizes in run_ranks(2, work):
         assert max(sizes) - sizes[0] < 8e6  # a trainer's shards and state are 78 MB on each rank
+
+
+def test_push_to_hub_uploads_a_folder_that_loads(llama, tmp_path, monkeypatch):
+    api = MagicMock()
+    api.create_repo.return_value.repo_id = "someone/tuned"
+    monkeypatch.setattr(transformers.trainer, "hf_api", lambda: api)
+
+    def work():
+        trainer = trainer_for(str(llama), tmp_path)
+        trainer.train()
+        trainer.push_to_hub()
+        return [call.kwargs["folder_path"] for call in api.upload_folder.call_args_list]
+
+    assert run_ranks(2, work) == [[str(tmp_path)], []]
+    assert (tmp_path / "README.md").is_file()
+    assert AutoModelForCausalLM.from_pretrained(tmp_path).config.architectures == ["LlamaForCausalLM"]

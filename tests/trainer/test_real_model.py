@@ -45,7 +45,7 @@ def plain_loop(gsm8k):
 def test_the_first_step_is_the_stock_trainers(gsm8k, tmp_path):
     (line,) = train(gsm8k, tmp_path, 2, 1, 1024)
     assert line["loss"] == pytest.approx(1.3274, abs=5e-5)
-    assert line["grad_norm"] == pytest.approx(5.322, abs=5e-4)
+    assert line["grad_norm"] == pytest.approx(5.32244, rel=1e-4)  # summed in fp64, it is 5.32257
 
 
 @pytest.mark.slow

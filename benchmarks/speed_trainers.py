@@ -1,0 +1,159 @@
+"""One run of each contestant of `speed.py`, inside a rank."""
+
+import os
+import tempfile
+import time
+from dataclasses import dataclass
+
+import datasets
+import image_work
+import speed_work
+import torch
+import torch.distributed as dist
+import transformers
+import trl
+from peft import LoraConfig, get_peft_model
+from transformers.distributed import DistributedConfig
+
+from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ShardingConfig, runtime
+from hf_fsdp2_trainer.sharding import gradients
+
+TARGETS = r".*layers\.\d+\.(self_attn|mlp)\.\w+_proj"
+RATE = 1e-5
+
+
+@dataclass(frozen=True)
+class Case:
+    work: speed_work.Work
+    lora: bool
+    recompute: bool
+    gpu: bool
+
+
+class Clock(transformers.TrainerCallback):
+    def __init__(self):
+        self.times = []
+
+    def on_step_end(self, *args, **kwargs):
+        if torch.accelerator.is_available():
+            torch.accelerator.synchronize()
+        self.times.append(time.perf_counter())
+
+
+def _settings(case):
+    return {
+        "output_dir": tempfile.gettempdir() + "/hf-fsdp2-speed",
+        "num_train_epochs": 1,
+        "learning_rate": RATE,
+        "lr_scheduler_type": "constant",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "use_cpu": not case.gpu,
+        "bf16": case.gpu,
+    }
+
+
+def _lora(case):
+    return LoraConfig(r=16, target_modules=TARGETS) if case.lora else None
+
+
+def _result(trainer, clock, losses=None):
+    return {
+        "seconds": clock.times[-1] - clock.times[0],
+        "losses": losses or [line["loss"] for line in trainer.state.log_history if "loss" in line],
+        "peak": runtime.peak_memory(trainer.args.device)[0],
+    }
+
+
+def our_trainer(case, tokens, clock, **extra):
+    images = {"max_pixels": image_work.MAX_PIXELS} if case.work.name == "images" else {}
+    return FSDP2Trainer(
+        case.work.model,
+        transformers.TrainingArguments(
+            **_settings(case), dataloader_num_workers=2 if images and case.gpu else 0
+        ),
+        train_dataset=case.work.rows,
+        data=DataConfig(batch_size=case.work.batch_size, shuffle=False, micro_batch_tokens=tokens, **images),
+        sharding=ShardingConfig(activation_checkpointing="full" if case.recompute else "none"),
+        peft_config=_lora(case),
+        callbacks=[clock],
+        **extra,
+    )
+
+
+def ours(case, tokens):
+    clock = Clock()
+    trainer = our_trainer(case, tokens, clock)
+    trainer.train()
+    return _result(trainer, clock)
+
+
+def bare(case, tokens):
+    """Our arithmetic with no Trainer around it, on steps that are made beforehand."""
+    clock, losses = Clock(), []
+    trainer = our_trainer(case, tokens, clock)
+    model, optimizer = trainer.model.train(), trainer.create_optimizer()
+    for step in list(trainer.get_train_dataloader()):
+        norm, loss = gradients.norm_and_loss(model, trainer.sharded.mesh, trainer.tuned.runner.train(step))
+        gradients.clip(model, norm, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+        clock.on_step_end()
+    return _result(trainer, clock, losses)
+
+
+def _peer(case, micro_batch, padding_free, config_class, trainer_class, /, **own):
+    work, clock = case.work, Clock()
+    images = work.name == "images"
+    args = config_class(
+        **_settings(case),
+        **own,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=work.batch_size // micro_batch // int(os.environ["WORLD_SIZE"]),
+        train_sampling_strategy="sequential",
+        activation_checkpointing=case.recompute,
+        remove_unused_columns=False,
+        dataloader_num_workers=2 if images and case.gpu else 0,
+    )
+    auto = transformers.AutoModelForImageTextToText if images else transformers.AutoModelForCausalLM
+    native = DistributedConfig(fsdp_size=dist.get_world_size())
+    model = auto.from_pretrained(work.model, dtype=torch.float32, distributed_config=native)
+    if case.lora:
+        transformers.set_seed(42)
+        model = get_peft_model(model, _lora(case))
+    processor = transformers.AutoProcessor.from_pretrained(work.model)
+    if images:
+        rows = datasets.Dataset.from_list([{"row": index} for index in range(len(work.rows))])
+        collate = image_work.Collator(processor)
+
+        def collator(batch):
+            return collate([work.rows[each["row"]] for each in batch])
+    else:
+        rows = datasets.Dataset.from_list(speed_work.tokenised(work))
+        flat, padded = (
+            transformers.DataCollatorWithFlattening(),
+            transformers.DataCollatorForSeq2Seq(processor),
+        )
+        collator = None if trainer_class is trl.SFTTrainer else flat if padding_free else padded
+    trainer = trainer_class(
+        model=model,
+        args=args,
+        train_dataset=rows,
+        data_collator=collator,
+        processing_class=processor,
+        callbacks=[clock],
+    )
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.train()
+    return _result(trainer, clock)
+
+
+def stock(case, micro_batch, padding_free):
+    return _peer(case, micro_batch, padding_free, transformers.TrainingArguments, transformers.Trainer)
+
+
+def sft(case, micro_batch, padding_free):
+    own = {"padding_free": padding_free, "max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}}
+    return _peer(case, micro_batch, padding_free, trl.SFTConfig, trl.SFTTrainer, **own)
