@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import av
+from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from . import images
@@ -56,6 +57,8 @@ def read(media: Media, clip: Clip, picks: Sequence[int]) -> Iterator[Image.Image
         for pick in picks:
             yield images.load(media.source[pick], _frame_name(media, pick))
         return
+    # PyAV's shared converter keeps threads, and a forked loader worker would wait for them for ever.
+    converter = VideoReformatter()
     with _opened(media) as (container, stream):
         start, tick = stream.start_time or 0, float(stream.time_base)
         decoder, frame, at = container.decode(stream), None, -1
@@ -70,7 +73,8 @@ def read(media: Media, clip: Clip, picks: Sequence[int]) -> Iterator[Image.Image
                     at = round((frame.pts - start) * tick * clip.fps)
             if frame is None or pick - at > max(_SHORTFALL, clip.frames // 100):
                 raise BadRow(f"{media.name} is damaged: it ends after {at + 1} of its {clip.frames} frames.")
-            yield frame.to_image().rotate(frame.rotation, expand=True)
+            colours = converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+            yield Image.fromarray(colours).rotate(frame.rotation, expand=True)
 
 
 def _frame_name(media: Media, index: int) -> str:
@@ -85,6 +89,7 @@ def _opened(media: Media) -> Iterator[tuple[Any, Any]]:
             with av.open(file, "r", container_options=options, metadata_errors="ignore") as container:
                 if not container.streams.video:
                     raise BadRow(f"{media.name} has no picture in it.")
+                container.streams.video[0].thread_count = 1
                 yield container, container.streams.video[0]
         except (av.FFmpegError, OSError) as error:
             raise BadRow(f"{media.name} is damaged, or is not a video: {error.strerror}.") from None

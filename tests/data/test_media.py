@@ -15,6 +15,7 @@ from PIL import Image, ImageOps
 from hf_fsdp2_trainer.data import images, urls, videos
 from hf_fsdp2_trainer.data.media import resolve
 from hf_fsdp2_trainer.data.types import BadRow, Media
+from tests.ranks import Ranks
 from tests.tiny_vision import picture, write_video
 
 
@@ -182,6 +183,14 @@ def test_the_frames_asked_for_come_back(tmp_path, name, codec, frames):
         assert clip == videos.Clip(frames, 25, (32, 16))
         shades = [round(np.asarray(frame).mean() / 10) for frame in videos.read(media, clip, picks)]
         assert shades == [pick % 25 for pick in picks]
+
+
+def test_a_forked_worker_decodes_after_its_parent_has(tmp_path):
+    media = resolve(write_video(tmp_path / "a.mp4"), "video", [], tmp_path)
+    with av.open(media.source) as container:
+        wanted = next(container.decode(video=0)).to_image().tobytes()
+    worker = Ranks(0, lambda: next(videos.read(media, videos.probe(media, 2), [0])).tobytes())
+    assert worker.results(timeout=60) == [wanted]
 
 
 def test_a_video_filmed_on_its_side_is_turned(tmp_path):
