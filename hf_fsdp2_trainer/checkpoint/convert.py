@@ -169,12 +169,10 @@ def _with_adapter(model: Any, settings: dict[str, Any]) -> Any:
             f"--merge: init_lora_weights={start} changes the base weights. Use PEFT's merge_and_unload."
         )
     # These would have PEFT import a module that the file names, or initialise weights that are not there.
-    plain = {"auto_mapping": None, "base_model_name_or_path": None}
-    plain |= {
-        key: value
-        for key, value in (("megatron_config", None), ("init_lora_weights", True))
-        if key in settings
-    }  # type: ignore[misc]
+    harmless = {"auto_mapping": None, "megatron_config": None, "init_lora_weights": True}
+    plain = {key: harmless[key] for key in harmless.keys() & settings.keys()} | {
+        "base_model_name_or_path": None
+    }
     config = PeftConfig.from_peft_type(**settings | plain)
     if config.is_prompt_learning:
         raise UserError(f"--merge: a {settings['peft_type']} adapter can't be folded into the weights.")

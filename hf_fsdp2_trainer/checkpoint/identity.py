@@ -174,7 +174,9 @@ def is_same(old: Run, new: Run) -> bool:
     return not fixed_differences(old, new) and not differences(old["adjustable"], new["adjustable"])
 
 
-def refuse_other_run(old: Run, new: Run, where: Any, args: Any, *, checkpoint: Any, named: bool) -> None:
+def refuse_other_run(
+    old: Run, new: Run, where: Any, args: Any, *, checkpoint: Any, named: bool = False
+) -> None:
     """`where` holds the run `old`. `checkpoint` is the one that the user could name, if there is one."""
     fixed = fixed_differences(old, new)
     adjustable = [] if named else differences(old["adjustable"], new["adjustable"])

@@ -68,7 +68,7 @@ def _merge(layers: list[Any], stored: Mapping[int, Stored]) -> dict[str, torch.T
     for layer in layers:
         for key in {id(tensor) for tensor in layer.state_dict(keep_vars=True).values()} - memo.keys():
             memo[key] = nn.Parameter(stored[key].to(torch.float32).whole(), requires_grad=False)
-    results = {}
+    results: dict[str, torch.Tensor] = {}
     for layer, twin in zip(layers, copy.deepcopy(layers, memo), strict=True):
         if hasattr(twin, "unload_and_optionally_merge_module"):
             merged = twin.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)

@@ -156,7 +156,9 @@ def processor_files(files: Files) -> Files:
 
 def _same(old: Files, new: Files) -> bool:
     def parsed(files: Files) -> dict[str, Any]:
-        values = {name: json.loads(text) if name.endswith(".json") else text for name, text in files.items()}
+        values: Any = {
+            name: json.loads(text) if name.endswith(".json") else text for name, text in files.items()
+        }
         # What the last call to the tokenizer happened to ask for.
         values.get("tokenizer.json", {}).update(truncation=None, padding=None)
         return values

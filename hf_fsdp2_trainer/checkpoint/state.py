@@ -67,7 +67,8 @@ def _inner(optimizer: Any) -> Any:
 def optimizer_state(model: nn.Module, optimizer: Any) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     """The tensors by `parameter/entry`, and JSON for the rest."""
     optimizer = _inner(optimizer)
-    tensors, entries = {}, {}
+    tensors: dict[str, torch.Tensor] = {}
+    entries = {}
     names = {id(param): name for name, param in model.named_parameters()}
     for param, state in optimizer.state.items():
         try:

@@ -23,7 +23,7 @@ def run_ids() -> dict[str, str]:
 def continued(ids: Mapping[str, str]) -> Iterator[None]:
     """An id that the user has set, or a run that their script has started, wins."""
     ids = {tracker: ids[tracker] for tracker in ids.keys() - run_ids().keys()}
-    wanted = {}
+    wanted: dict[str, str] = {}
     if "wandb" in ids:
         wanted |= {"WANDB_RUN_ID": ids["wandb"], "WANDB_RESUME": "allow"}
     if "mlflow" in ids:

@@ -1,4 +1,4 @@
-"""The half of the trainer that picks a checkpoint, checks that it is this run's, and reads it."""
+"""The part of the trainer that picks a checkpoint, checks that it is this run's, and reads it."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -27,7 +27,6 @@ class Resuming(transformers.Trainer):
         self._brought = {"optimizer": self.optimizer is not None, "scheduler": self.lr_scheduler is not None}
         self._run: identity.Run = {}
         self._resumed: Checkpoint | None = None
-        self._named = False
         self._random_ahead: dict[str, torch.Tensor] = {}
         self._random_to_restore: list[dict[str, torch.Tensor]] = []
         self._epoch = 0
@@ -53,8 +52,9 @@ class Resuming(transformers.Trainer):
 
     def _describe_run(self) -> identity.Run:
         def describe() -> identity.Run:
+            hints: dict[str, Any] = {}
             if self.tuned is None:
-                data, hints = identity.describe_dataset(self.train_dataset, self.args), {}
+                data = identity.describe_dataset(self.train_dataset, self.args)
             else:
                 data, hints = identity.describe_tuned_data(self.tuned)
             model = identity.describe_config(self.sharded.source) | identity.describe_trained(self.model)
@@ -75,7 +75,7 @@ class Resuming(transformers.Trainer):
             for path in (Path(name).expanduser(), folder.path / name):
                 if path.is_dir():
                     return path
-            there = ", ".join(folder.checkpoint(step).name for step in folder.steps()) or "none"
+            there = ", ".join(sorted(each.name for each in folder.path.glob("*checkpoint-*/"))) or "none"
             raise UserError(f"resume_from_checkpoint: there is no folder {name}. {folder.path} has: {there}.")
 
         checkpoint = Checkpoint(ranks.on_main(find))
@@ -188,7 +188,7 @@ class Resuming(transformers.Trainer):
         if self._resumed is not None and epoch == kwargs["epochs_trained"]:
             saved = self._resumed.state
             # The stock loop would train one step more.
-            if self.state.global_step >= self.state.max_steps or (saved["training_over"] and not self._named):
+            if self.state.global_step >= self.state.max_steps:
                 self.control.should_training_stop = True
                 return
             self._epoch_began -= (

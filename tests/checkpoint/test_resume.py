@@ -15,10 +15,12 @@ from transformers import (
     AutoTokenizer,
     DataCollatorForLanguageModeling,
     EarlyStoppingCallback,
+    TrainerCallback,
     TrainingArguments,
 )
 
 from hf_fsdp2_trainer import ranks
+from hf_fsdp2_trainer.commands import export
 from hf_fsdp2_trainer.errors import Stopped, UserError
 from hf_fsdp2_trainer.models.names import unwrap
 from hf_fsdp2_trainer.trainer.core import FSDP2Trainer
@@ -290,6 +292,63 @@ def test_the_users_own_dataset_on_other_ranks(tmp_path):
         == straight
     )
     assert after[0][1] == pytest.approx(before[0][2], rel=1e-4)
+
+
+class Pause(TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_save = control.should_training_stop = state.global_step == 3
+
+
+def test_a_run_that_a_callback_ended_goes_on_and_a_finished_one_does_not(tmp_path):
+    build = partial(drop_in, save_model(tmp_path / "base"), max_steps=5, save_strategy="steps")
+
+    def work():
+        straight = build(tmp_path / "straight")
+        straight.train()
+        build(tmp_path / "out", callbacks=[Pause()]).train()
+        for _ in range(2):
+            resumed = build(tmp_path / "out")
+            resumed.train(resume_from_checkpoint=True)
+            assert resumed.state.global_step == 5
+            assert_same(gathered(resumed.model), gathered(straight.model))
+
+    run_ranks(0, work)
+
+
+def test_a_plain_module_with_no_source_saves_resumes_and_exports(tmp_path):
+    class Regression(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.ModuleList(torch.nn.Sequential(torch.nn.Linear(3, 3)) for _ in range(2))
+            self.head = torch.nn.Linear(3, 1).requires_grad_(False)
+            self.register_buffer("calls", torch.tensor(0))
+
+        def forward(self, x, labels):
+            self.calls += 1
+            for layer in self.layers:
+                x = layer(x)
+            return {"loss": (self.head(x)[:, 0] - labels).square().mean()}
+
+    def build(callbacks=()):
+        torch.manual_seed(0)
+        rows = [{"x": torch.randn(3), "labels": 1.0} for _ in range(8)]
+        args = TrainingArguments(
+            tmp_path / "run", max_steps=3, per_device_train_batch_size=2, disable_tqdm=True
+        )
+        return FSDP2Trainer(Regression(), args, train_dataset=rows, callbacks=list(callbacks))
+
+    def work():
+        stopped(build, 1, None)
+        trainer = build()
+        trainer.train(resume_from_checkpoint=True)
+        trainer.save_model()
+        return gathered(trainer.model)
+
+    trained = run_ranks(2, work)[0]
+    assert trained["calls"] == 3
+    export.run(tmp_path / "run" / "checkpoint-3", tmp_path / "exported")
+    assert_same(result(tmp_path / "run"), trained)
+    assert_same(result(tmp_path / "exported"), trained)
 
 
 def test_callback_state_and_the_best_model_survive(tmp_path):
