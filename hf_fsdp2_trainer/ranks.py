@@ -29,7 +29,7 @@ def world_size() -> int:
 
 
 @functools.lru_cache(maxsize=1)
-def _host_group_of(world: Any) -> dist.ProcessGroup:
+def _host_group_of(world: Any) -> Any:
     return dist.new_group(backend="gloo", timeout=_PATIENCE)
 
 
@@ -71,7 +71,7 @@ def barrier() -> None:
     total([0])
 
 
-def _attempt(work: Callable[[], T], *, share: bool) -> tuple[T, list[T]]:
+def _attempt(work: Callable[[], T], *, share: bool) -> tuple[T, list[Any]]:
     error: Exception | None = None
     result: Any = None
     try:
@@ -102,7 +102,7 @@ def together(work: Callable[[], T]) -> T:
 def on_main(work: Callable[[], T]) -> T:
     """Run `work` on rank 0. Every rank gets its result or its error."""
     _, results = _attempt(lambda: work() if rank() == 0 else None, share=True)
-    return results[0]  # type: ignore[return-value]
+    return results[0]
 
 
 def expect_everyone(action: str, seconds: float = 20) -> None:

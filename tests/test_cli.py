@@ -52,7 +52,7 @@ def losses(folder):
 
 
 def test_help_and_the_recipe_list_import_no_torch():
-    check = "import sys; from hf_fsdp2_trainer import cli; cli._parser(); cli.run(['recipes']); assert 'torch' not in sys.modules"
+    check = "from hf_fsdp2_trainer import cli; cli.run(['recipes']); assert 'torch' not in cli.sys.modules"
     done = python("-c", check)
     assert done.returncode == 0, done.stderr
     assert "quickstart" in done.stdout

@@ -135,7 +135,7 @@ class StepLoader:
         self._keys: list[tuple[int, int]] = []
         self._epoch = self._skip = 0
         # With a generator of its own, starting an epoch draws nothing from the model's random numbers.
-        self._loader = DataLoader(
+        self._loader: DataLoader[Step] = DataLoader(
             steps,  # type: ignore[arg-type]
             batch_size=None,
             sampler=self._keys,

@@ -2,11 +2,12 @@
 
 import copy
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from peft import get_peft_model
 from torch import nn
+from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
 
 from ..errors import UserError
@@ -47,7 +48,8 @@ def _is_lora(config: Any) -> bool:
 
 def _language_linears(model: nn.Module) -> list[str] | str:
     """Short names, which every server understands, unless they would match outside the language model."""
-    inside, outside = set(), set()
+    inside: set[str] = set()
+    outside: set[str] = set()
     for name, module in model.named_modules():
         wanted = isinstance(module, nn.Linear | Conv1D) and part_of_module(model, name) == "language"
         in_a_block = any(step.isdigit() for step in name.split("."))
@@ -74,18 +76,18 @@ def _refuse_what_reads_weights(config: Any) -> None:
     )
 
 
-def start_magnitudes(model: nn.Module) -> None:
+def start_magnitudes(model: Any) -> None:
     """DoRA starts from the row norms of the base weights, which were not there when it was set up."""
     for module in model.modules():
         for adapter, magnitude in getattr(module, "lora_magnitude_vector", {}).items():
-            base: Any = module.get_base_layer()  # type: ignore[operator]
-            if type(base) is not nn.Linear or module.lora_B[adapter].weight.to_local().any():  # type: ignore[index, union-attr]
+            base = module.get_base_layer()
+            if type(base) is not nn.Linear or module.lora_B[adapter].weight.to_local().any():
                 raise UserError(
                     "lora.use_dora needs unquantised linear targets and adapters that start at zero when the "
                     "model is loaded by name. Leave it out or, in Python, pass a loaded model."
                 )
             with torch.no_grad():
-                rows = base.weight.to_local()  # type: ignore[operator]
+                rows = cast(DTensor, base.weight).to_local()
                 magnitude.weight.to_local().copy_(rows.float().norm(dim=1))
 
 

@@ -191,9 +191,8 @@ def sharding_for(
             console.warn(f"{asker} makes this run compute in bf16.")
         settings = {"activation_checkpointing": "none", "compile": args.torch_compile} | from_fsdp
         return ShardingConfig(**settings), Compute(torch.bfloat16 if bf16 else None, autocast=bf16)
-    if given is not None and (args.fsdp_config or from_fsdp):
-        if from_fsdp.items() - dataclasses.asdict(given).items():
-            raise UserError("TrainingArguments.fsdp_config and `sharding` disagree. Keep only `sharding`.")
+    if given is not None and any(getattr(given, key) != value for key, value in from_fsdp.items()):
+        raise UserError("TrainingArguments.fsdp_config and `sharding` disagree. Keep only `sharding`.")
     sharding = given or ShardingConfig(**from_fsdp)
     if bf16 and sharding.precision == "fp32":
         raise UserError(

@@ -11,14 +11,13 @@ import torch
 from transformers import PrinterCallback, TrainingArguments, set_seed
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 
-from .. import cache_pytree, optim, ranks, runtime
+from .. import cache_pytree, ranks, runtime
 from ..assembly import Use, assemble
 from ..data.config import DataConfig
 from ..errors import Failure, UserError
-from ..models.build import apply_chat_template, load_config, load_processor
+from ..models.build import load_config
 from ..models.config import ModelConfig
-from ..models.hub import locate, source_of_loaded
-from ..models.lora import parts_meant
+from ..models.hub import locate
 from ..models.names import unwrap
 from ..planning import oom
 from ..recipe import Recipe, load_recipe
@@ -28,10 +27,11 @@ from ..sharding.mesh import check_replicas, set_timeout
 from ..sharding.shard import units
 from . import arguments, summary
 from .checkpointing import Checkpointing
+from .logs import Logging
 from .meter import Meter
 from .optimizing import Optimizing, follow_shards
-from .reporting import MetricsFile, Profile, ProgressBar
-from .tuned import Tuned
+from .reporting import Profile, ProgressBar
+from .tuned import Tuned, processor_for
 from .tuned_path import TunedPath
 
 
@@ -39,7 +39,7 @@ class OutOfMemory(Failure, torch.OutOfMemoryError):
     pass
 
 
-class FSDP2Trainer(TunedPath, Optimizing, Checkpointing):
+class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
     """`transformers.Trainer`, with the model sharded by FSDP2. Build it and call it on every rank.
 
     It takes the stock arguments, and `model` may also be a name, a folder or a `ModelConfig`.
@@ -99,7 +99,7 @@ class FSDP2Trainer(TunedPath, Optimizing, Checkpointing):
         self._learning_rates = model.learning_rates if source else {}
         self.tuned = None
         if data is not None:
-            processing_class = _processor(model, source, processing_class)
+            processing_class = processor_for(model, source, processing_class)
             config = load_config(source) if source else unwrap(model).config
             self.tuned = Tuned(data, args, config, processing_class, train_dataset, eval_dataset)
             train_dataset, eval_dataset = self.tuned.train, self.tuned.eval
@@ -122,9 +122,6 @@ class FSDP2Trainer(TunedPath, Optimizing, Checkpointing):
         self._check_learning_rates(own_optimizer=optimizers[0] is not None)
 
         self.meter = Meter(device)
-        self._metrics: dict[str, Any] = {}
-        self._metrics_file = MetricsFile()
-        self._answers: list[dict[str, str]] = []
         self._displays: list[Any] = [
             *([ProgressBar()] if self.tuned else []),
             *([Profile()] if profile else []),
@@ -144,7 +141,7 @@ class FSDP2Trainer(TunedPath, Optimizing, Checkpointing):
                 processing_class=processing_class,
                 compute_loss_func=compute_loss_func,
                 compute_metrics=compute_metrics,
-                callbacks=[self._metrics_file, *self._displays, *(callbacks or [])],
+                callbacks=[*self._displays, *(callbacks or [])],
                 optimizers=optimizers,
                 optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
                 preprocess_logits_for_metrics=preprocess_logits_for_metrics,
@@ -201,7 +198,7 @@ class FSDP2Trainer(TunedPath, Optimizing, Checkpointing):
         handler.model = handler.optimizer = handler.lr_scheduler = handler.train_dataloader = None
         handler.eval_dataloader = self.model = self.model_wrapped = self.optimizer = self.lr_scheduler = None
         self.train_dataset = self.eval_dataset = self.tuned = self._step = self._causal_loss = None
-        self._eval_dataloaders: dict[str, Any] = {}
+        self._eval_dataloaders.clear()
         del self.sharded
         runtime.release_memory()
 
@@ -242,16 +239,6 @@ class FSDP2Trainer(TunedPath, Optimizing, Checkpointing):
         self._tell_accelerate()
         return self.sharded.model
 
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs and self._metrics:
-            logs.update(self._metrics)
-            self._metrics = {}
-        super().log(logs, start_time)
-        record = self.state.log_history[-1]
-        if self._answers:  # trackers take numbers only, so these go to the history and to metrics.jsonl
-            record["eval_generations"], self._answers = self._answers, []
-        self._metrics_file.add(self.args, self.state, record)
-
     def _move_model_to_device(self, model: Any, device: torch.device) -> None:
         """The shards are where they belong, which with CPU offload is not the device."""
 
@@ -273,41 +260,6 @@ class FSDP2Trainer(TunedPath, Optimizing, Checkpointing):
         if self._follows_args:
             self.accelerator.prepare_model(self.sharded.model, device_placement=False, evaluation_mode=True)
         self.sharded.model._is_accelerate_prepared = True
-
-    def _check_optimizer(self, sharding: ShardingConfig, *, own: bool) -> None:
-        if not own:
-            optim.check(self.args, stochastic=sharding.precision == "bf16")
-        elif sharding.precision == "bf16":
-            raise UserError(
-                "sharding.precision=bf16 needs our optimizer, which rounds stochastically. "
-                "Use precision=mixed with your own."
-            )
-
-    def _check_tuned(self, collator: Any, metrics: Any) -> None:
-        if self._has_own_loss():
-            problem = "a loss of your own would see packed rows, which changes its meaning"
-        elif collator is not None:
-            problem = "rows are templated and packed for you, so data_collator would not run"
-        elif metrics is not None:
-            problem = "logits are never whole, so compute_metrics would have nothing to read"
-        else:
-            return
-        raise UserError(
-            f"With data=, {problem}.\nLeave out data=, and pass a tokenised dataset and a collator."
-        )
-
-    def _check_learning_rates(self, *, own_optimizer: bool) -> None:
-        model = self.sharded.model
-        parts = parts_meant(self._learning_rates, model, "model.learning_rates")
-        trained = {part for name, part in parts.items() if model.get_parameter(name).requires_grad}
-        if frozen := sorted(set(self._learning_rates) - trained):
-            raise UserError(
-                f"model.learning_rates.{frozen[0]}: no weight of that part is trained. Remove the rate."
-            )
-        if parts and own_optimizer:
-            raise UserError(
-                "model.learning_rates can't change your own optimizer. Set the rates in its groups."
-            )
 
     def _may_resume(self) -> bool:
         return bool(self.args.resume_from_checkpoint) or any(Path(self.args.output_dir).glob("checkpoint-*"))
@@ -347,48 +299,6 @@ class FSDP2Trainer(TunedPath, Optimizing, Checkpointing):
         self._skipped_in_a_row = 0
         self.meter.restart()
         return prepared
-
-    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        # A callback may decide on one rank alone, by the clock or because only rank 0 runs it.
-        flags = ("should_training_stop", "should_epoch_stop", "should_evaluate", "should_log")
-        for flag, anyone in zip(
-            flags, ranks.largest([getattr(self.control, flag) for flag in flags]), strict=True
-        ):
-            setattr(self.control, flag, bool(anyone))
-        if self.control.should_log and self.state.global_step > self._globalstep_last_logged:
-            self._metrics = self.meter.read()
-        super()._maybe_log_save_evaluate(*args, **kwargs)
-
-    def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> Any:
-        if (
-            skip_scheduler and self.state.global_step
-        ):  # eval_on_start, which the run had before it was resumed
-            return {}
-        with self.meter.paused():
-            metrics = super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
-        self.control.should_training_stop = bool(ranks.largest([self.control.should_training_stop])[0])
-        return metrics
-
-    def _carried_state(self) -> dict[str, Any]:
-        return {"meter": self.meter.state(), "skipped_in_a_row": self._skipped_in_a_row}
-
-    def _restore_carried(self, state: dict[str, Any]) -> None:
-        self.meter.restore(state["meter"])
-        self._skipped_in_a_row = state["skipped_in_a_row"]
-
-
-def _processor(model: Any, source: Any, given: Any) -> Any:
-    config = model if isinstance(model, ModelConfig) else ModelConfig("loaded")
-    if given is not None:
-        apply_chat_template(given, config)
-        return given
-    if source is None:
-        own = unwrap(model).config
-        found = ranks.on_main(lambda: source_of_loaded(own))
-        if found is None:
-            raise UserError("data= needs the model's tokenizer. Pass it as processing_class.")
-        source = locate(ModelConfig(found.name, found.revision))
-    return load_processor(source, config)
 
 
 Trainer = FSDP2Trainer

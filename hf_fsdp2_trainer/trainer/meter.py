@@ -88,13 +88,13 @@ class Meter:
         runtime.synchronize(self._device)
         sums = self.state()
         allocated, reserved = runtime.peak_memory(self._device)
-        seconds, waited, allocated, most_reserved = ranks.largest(
+        seconds, waited, most_allocated, most_reserved = ranks.largest(
             [time.perf_counter() - self._since, self._waited, allocated, reserved or 0]
         )
         line: dict[str, float] = {name: int(sums[name]) for name in _COUNTS}
         line["tokens_per_second"] = (sums["tokens"] - self._untimed_tokens) / seconds
         line["data_wait_share"] = waited / seconds
-        line["peak_memory_bytes"] = int(allocated)
+        line["peak_memory_bytes"] = int(most_allocated)
         if reserved is not None:
             line["peak_reserved_bytes"] = int(most_reserved)
         if self._peak_flops and self._flops:

@@ -1,4 +1,4 @@
-"""The half of the trainer that turns sharded gradients into an update."""
+"""The part of the trainer that turns sharded gradients into an update."""
 
 import math
 from collections.abc import Mapping
@@ -14,6 +14,7 @@ from ..errors import Failure, UserError
 from ..models.config import Part
 from ..models.lora import parts_meant
 from ..sharding import gradients
+from ..sharding.config import ShardingConfig
 from ..sharding.shard import reshard
 from .meter import Meter
 
@@ -95,3 +96,25 @@ class Optimizing(Trainer):
                 "earlier checkpoint in training.resume_from_checkpoint."
             )
         return norm
+
+    def _check_optimizer(self, sharding: ShardingConfig, *, own: bool) -> None:
+        if not own:
+            optim.check(self.args, stochastic=sharding.precision == "bf16")
+        elif sharding.precision == "bf16":
+            raise UserError(
+                "sharding.precision=bf16 needs our optimizer, which rounds stochastically. "
+                "Use precision=mixed with your own."
+            )
+
+    def _check_learning_rates(self, *, own_optimizer: bool) -> None:
+        model = self.sharded.model
+        parts = parts_meant(self._learning_rates, model, "model.learning_rates")
+        trained = {part for name, part in parts.items() if model.get_parameter(name).requires_grad}
+        if frozen := sorted(set(self._learning_rates) - trained):
+            raise UserError(
+                f"model.learning_rates.{frozen[0]}: no weight of that part is trained. Remove the rate."
+            )
+        if parts and own_optimizer:
+            raise UserError(
+                "model.learning_rates can't change your own optimizer. Set the rates in its groups."
+            )

@@ -42,12 +42,16 @@ def start_worker(worker: int, workers: int, rank: int) -> None:
 class OwnData(Trainer):
     sharded: Sharded
     meter: Meter
+    model: Any
+    optimizer: Any
+    control: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._shares: dict[int, Share] = {}
         self._share: Share | None = None
         self._evaluated: SharedBatches | None = None
+        self._eval_dataloaders: dict[str, Any] = {}
         self._loss_only = False
         self._causal_loss: CausalLoss | bool | None = None
         # On the instance, so that it also goes round a subclass's `compute_loss`.
@@ -95,7 +99,7 @@ class OwnData(Trainer):
             **self._loader_options(),
         )
         if dataloader_key is not None and self.args.dataloader_persistent_workers:
-            vars(self).setdefault("_eval_dataloaders", {})[dataloader_key] = loader
+            self._eval_dataloaders[dataloader_key] = loader
         return loader
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:

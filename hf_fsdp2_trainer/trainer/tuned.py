@@ -1,6 +1,7 @@
 """The tuned path's data: raw rows in, balanced steps out."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,13 @@ from ..data.prepare import prepare_data
 from ..data.steps import Schedule, batch_size_of
 from ..data.types import Examples, Prompt
 from ..errors import UserError
+from ..models.build import apply_chat_template, load_processor
+from ..models.config import ModelConfig
 from ..models.families import make_codec, patch_cost
+from ..models.hub import locate, source_of_loaded
 from ..models.names import unwrap
 from ..models.parts import parts_of
+from ..models.source import Source
 from ..sharding import nf4
 from .step import StepRunner
 
@@ -46,6 +51,7 @@ class Tuned:
                 "packed.\nSet it to false in the model's config, or pass your own dataset and collator."
             )
         self.config, self.processor = config, processor
+        self._known: list[Any] = []
         self._args, self._model_config = args, model_config
         self._seed = args.seed if args.data_seed is None else args.data_seed
         self.codec = make_codec(model_config, processor, config)
@@ -63,7 +69,7 @@ class Tuned:
         self.eval: Any = (
             {key: self.examples_of(rows) for key, rows in named.items()} if named else prepared.eval
         )
-        self._known = [self.train, *(self.eval.values() if named else [self.eval])]
+        self._known = [self.train, *(self.eval.values() if isinstance(self.eval, dict) else [self.eval])]
         for examples in (self.train, prepared.eval):
             self._check_lengths(examples)
         self.batch_size = batch_size_of(config, self.train.lengths) if self.train is not None else 0
@@ -83,9 +89,9 @@ class Tuned:
 
     def examples_of(self, rows: Any) -> Examples:
         """Raw rows that are handed to `evaluate`."""
-        if any(rows is known for known in getattr(self, "_known", ())):
+        if any(rows is known for known in self._known):
             return rows
-        config = DataConfig(**vars(self.config) | {"train": None, "eval": None})
+        config = replace(self.config, train=None, eval=None)
         prepared = prepare_data(config, self.processor, codec=self.codec, eval_rows=rows, need_train=False)
         for note in prepared.notes:
             console.say(note)
@@ -187,3 +193,18 @@ class Tuned:
                 "data.eval_generations needs rows with a prompt and an answer, and data.eval has none."
             )
         return found
+
+
+def processor_for(model: Any, source: Source | None, given: Any) -> Any:
+    """The tokenizer or processor that was `given`, or else the model's own."""
+    config = model if isinstance(model, ModelConfig) else ModelConfig("loaded")
+    if given is not None:
+        apply_chat_template(given, config)
+        return given
+    if source is None:
+        own = unwrap(model).config
+        found = ranks.on_main(lambda: source_of_loaded(own))
+        if found is None:
+            raise UserError("data= needs the model's tokenizer. Pass it as processing_class.")
+        source = locate(ModelConfig(found.name, found.revision))
+    return load_processor(source, config)

@@ -21,6 +21,20 @@ from .tuned import Tuned
 class TunedPath(OwnData):
     tuned: Tuned | None
     _step: Step | None = None
+    _answers: list[dict[str, str]]
+
+    def _check_tuned(self, collator: Any, metrics: Any) -> None:
+        if self._has_own_loss():
+            problem = "a loss of your own would see packed rows, which changes its meaning"
+        elif collator is not None:
+            problem = "rows are templated and packed for you, so data_collator would not run"
+        elif metrics is not None:
+            problem = "logits are never whole, so compute_metrics would have nothing to read"
+        else:
+            return
+        raise UserError(
+            f"With data=, {problem}.\nLeave out data=, and pass a tokenised dataset and a collator."
+        )
 
     def get_train_dataloader(self) -> Any:
         if self.tuned is None:
