@@ -78,27 +78,32 @@ def _qwen(family, text, vision):
     return config, kind(images, tokenizer, videos, chat_template=QWEN_TEMPLATE)
 
 
-def _smolvlm(text, vision):
+def _smolvlm(text, vision, second):
     """Of the type `idefics3`, as SmolVLM is: tiles of 32 pixels, up to 2 x 2 and an overview."""
     tokenizer = byte_tokenizer(SMOL_TOKENS)
     tokenizer.chat_template = chat_template("<image>", "")
     tower = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.Idefics3Config(
+    config = (transformers.SmolVLMConfig if second else transformers.Idefics3Config)(
         text_config=_text_config(tokenizer) | {"model_type": "llama"} | text,
         vision_config=tower | {"image_size": 32, "patch_size": 8, "initializer_range": 0.1} | vision,
         scale_factor=2,
         image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
         pad_token_id=tokenizer.pad_token_id,
     )
-    images = transformers.Idefics3ImageProcessor(
-        size={"longest_edge": 64}, max_image_size={"longest_edge": 32}
-    )
-    return config, transformers.Idefics3Processor(images, tokenizer, 4, chat_template=tokenizer.chat_template)
+    sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
+    settings = {"image_seq_len": 4, "chat_template": tokenizer.chat_template}
+    if second:
+        images, videos = transformers.SmolVLMImageProcessor(**sizes), transformers.SmolVLMVideoProcessor()
+        return config, transformers.SmolVLMProcessor(images, tokenizer, videos, **settings)
+    images = transformers.Idefics3ImageProcessor(**sizes)
+    return config, transformers.Idefics3Processor(images, tokenizer, **settings)
 
 
 def config_and_processor(family="qwen2_vl", text=None, vision=None):
     text, vision = text or {}, vision or {}
-    return _smolvlm(text, vision) if family == "smolvlm" else _qwen(family, text, vision)
+    if family.startswith("smolvlm"):
+        return _smolvlm(text, vision, second=family == "smolvlm2")
+    return _qwen(family, text, vision)
 
 
 def save_vision_model(folder, family="qwen2_vl", dtype=torch.float32, text=None, vision=None):
