@@ -1,6 +1,7 @@
 """Ending a run: on request, at the end of a step; or when it hangs, with a message."""
 
 import contextlib
+import multiprocessing
 import os
 import signal
 import sys
@@ -55,12 +56,15 @@ def shield_worker(worker_id: int = 0) -> None:
     """A loader's `worker_init_fn`: a signal to the whole job must not kill the workers before the save."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-    if not hasattr(signal, "sigwaitinfo"):
+    parent, forked_by = multiprocessing.parent_process(), os.getppid()
+    if parent is None or not hasattr(signal, "sigtimedwait"):
         return
 
     def obey_parent() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
-            pass
+        while os.getppid() == forked_by:  # an orphan would otherwise be left with nobody to obey
+            sent = signal.sigtimedwait({signal.SIGTERM}, 1)
+            if sent is not None and sent.si_pid == parent.pid:
+                break
         os._exit(0)
 
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
