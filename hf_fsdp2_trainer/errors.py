@@ -5,6 +5,8 @@ class Failure(Exception):
     """A failure whose message says it all: where, what, and how to mend it."""
 
     exit_code = 1
+    on_one_rank = False
+    """Most are raised on every rank alike."""
 
 
 class UserError(Failure, ValueError):

@@ -112,7 +112,8 @@ def report_failure(error: BaseException) -> int:
     code = error.exit_code if isinstance(error, Failure) else 1
     path = _report_file()
     if path is None:
-        if not isinstance(error, Failure) or os.environ.get("LOCAL_RANK", "0") == "0":
+        all_ranks_have_it = isinstance(error, Failure) and not error.on_one_rank
+        if not all_ranks_have_it or os.environ.get("LOCAL_RANK", "0") == "0":
             _show(error)
         return code
     with path.open("a+") as file:

@@ -74,7 +74,9 @@ def _tune_allocator(kind: str) -> None:
 
 def loader_workers() -> int:
     """How many processes a rank can spare for decoding images."""
-    return max(1, min(4, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1))
+    # The launcher may have bound this rank to its own share of the cores already.
+    share = min(usable_cores(), (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return max(1, min(4, share - 1))
 
 
 def has_bf16(device: torch.device) -> bool:

@@ -23,6 +23,7 @@ class Habits:
     ) -> None:
         self._model, self._load, self._save = model, load, save
         self._held = 0
+        self._device = next(model.parameters()).device_mesh.device_type
         self._takes_use_cache = "use_cache" in inspect.signature(unwrap(model).forward).parameters
         model.register_forward_pre_hook(self._before, prepend=True, with_kwargs=True)
         model.register_forward_hook(self._after)
@@ -35,6 +36,7 @@ class Habits:
             model.save_pretrained = self._save_pretrained
         if unwrap(model) is not model:
             model.merge_and_unload = _refuse_merge
+            unwrap(model).register_forward_pre_hook(self._to_device, prepend=True, with_kwargs=True)
 
     @contextmanager
     def root_gathered(self) -> Iterator[None]:
@@ -55,6 +57,12 @@ class Habits:
         if learning and self._takes_use_cache and kwargs.get("use_cache") is None:
             return args, {**kwargs, "use_cache": False}
         return None
+
+    def _to_device(self, model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        # PEFT's `generate` goes round the root, which would do this. Under CPU offload, `generate` has put
+        # the inputs where the shards are.
+        device = self._device
+        return args, {key: each.to(device) if torch.is_tensor(each) else each for key, each in kwargs.items()}
 
     def _after(self, *_: Any) -> None:
         # FSDP keeps some units gathered for a backward pass. With none to come they would go stale at the next

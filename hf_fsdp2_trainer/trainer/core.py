@@ -36,7 +36,7 @@ from .tuned_path import TunedPath
 
 
 class OutOfMemory(Failure, torch.OutOfMemoryError):
-    pass
+    on_one_rank = True
 
 
 class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):

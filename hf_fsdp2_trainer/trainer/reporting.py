@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from transformers import TrainerCallback
 
 from .. import console
+from ..errors import Failure
 
 METRICS = "metrics.jsonl"
 
@@ -48,8 +49,14 @@ class MetricsFile(TrainerCallback):
         if state.is_world_process_zero and _belongs(record):
             if not state.max_steps:
                 self._before_training.append(record)
-            with Path(args.output_dir, METRICS).open("a") as file:
-                file.write(_line(record))
+            try:
+                with Path(args.output_dir, METRICS).open("a") as file:
+                    file.write(_line(record))
+            except OSError as error:
+                raise Failure(
+                    f"{args.output_dir}/{METRICS} can't be written: {error.strerror}.\n"
+                    "The checkpoints are whole. Mend that, then run the same command again."
+                ) from None
 
 
 class ProgressBar(TrainerCallback):

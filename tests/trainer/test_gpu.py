@@ -3,8 +3,9 @@
 import pytest
 import torch
 from peft import LoraConfig
+from transformers import AutoModelForCausalLM
 
-from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ShardingConfig
+from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ShardingConfig, runtime
 from tests import reference, tiny
 from tests.ranks import run_ranks
 from tests.trainer.test_tuned import EPS, LINEARS, RATE, ROWS, arguments
@@ -76,5 +77,16 @@ def test_offload_frees_the_device(llama, tmp_path):
         with trainer.offload():
             assert before - torch.cuda.memory_allocated() >= 0.9 * held
         torch.testing.assert_close(reference.whole_weights(trainer.model), weights, atol=0, rtol=0)
+
+    on_gpus(work)
+
+
+def test_generation_under_lora_and_cpu_offload(llama, tmp_path):
+    def work():
+        runtime.start()
+        request = {"input_ids": torch.arange(5, device="cuda")[None], "max_new_tokens": 6}
+        trainer = trainer_for(llama, tmp_path, LoraConfig(r=4), precision="fp32", cpu_offload=True)
+        whole = AutoModelForCausalLM.from_pretrained(llama).cuda()
+        assert trainer.model.generate(**request).tolist() == whole.generate(**request).tolist()
 
     on_gpus(work)
