@@ -3,7 +3,7 @@
     python benchmarks/low_precision.py FOLDER
 
 FOLDER holds gsm8k-train.jsonl and gsm8k-test.jsonl. All runs see the same examples in the same order: the
-shortest problems, to keep five runs within about ten minutes of one core.
+shortest problems, to keep five runs within about seven minutes of one core.
 """
 
 import argparse
@@ -84,9 +84,9 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--steps", type=int, default=50)
-    parser.add_argument("--batch-size", type=int, default=2)
-    parser.add_argument("--test-rows", type=int, default=32)
+    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--batch-size", type=int, default=1)
+    parser.add_argument("--test-rows", type=int, default=16)
     options = parser.parse_args()
     train_rows = shortest(options.folder / "gsm8k-train.jsonl", options.steps * options.batch_size)
     test_rows = shortest(options.folder / "gsm8k-test.jsonl", options.test_rows)

@@ -34,7 +34,8 @@ def _search(plan: Plan) -> tuple[Plan, str, dict[str, Any]]:
         more = search.fewest_gpus()
         extra: dict[str, Any] = {"overrides": [], "fewest_gpus": more and more.plan.job.hardware.gpus}
         if more is None:
-            advice = f"No settings fit, on up to {MOST_GPUS:,} such GPUs. Lower data.max_length, or use larger GPUs."
+            advice = f"No settings fit, on up to {MOST_GPUS:,} such GPUs. "
+            advice += "Lower data.max_length, or use larger GPUs."
         else:
             advice = f"No settings fit. The fewest GPUs that would do are {extra['fewest_gpus']}:\n"
             advice += report.listed(more.overrides)

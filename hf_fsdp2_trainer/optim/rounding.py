@@ -1,10 +1,12 @@
 """Storing fp32 numbers in fewer bits, so that the error is zero on average."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 
 BLOCK = 256
-"""Columns of one row that share a scale. Blocks never cross rows, so they never cross ranks."""
+"""The most columns of one row that share a scale. Blocks never cross rows, so they never cross ranks."""
 
 _TINY = 1e-18  # its square is still a normal fp32 number
 
@@ -38,13 +40,21 @@ def store(target: torch.Tensor, values: torch.Tensor, draws: torch.Tensor) -> No
         target.copy_(values)
 
 
+@functools.cache
+def _block_width(columns: int) -> int:
+    """One that divides the row if there is any, since padding costs a copy."""
+    widths = range(min(BLOCK, columns), min(BLOCK, columns) // 2, -1)
+    return next((width for width in widths if columns % width == 0), BLOCK)
+
+
 def block_count(columns: int) -> int:
-    return -(-columns // BLOCK)
+    return -(-columns // _block_width(columns))
 
 
 def to_blocks(rows: torch.Tensor) -> torch.Tensor:
-    spare = -rows.shape[1] % BLOCK
-    return (F.pad(rows, (0, spare)) if spare else rows).unflatten(1, (-1, BLOCK))
+    width = _block_width(rows.shape[1])
+    spare = -rows.shape[1] % width
+    return (F.pad(rows, (0, spare)) if spare else rows).unflatten(1, (-1, width))
 
 
 def from_blocks(blocks: torch.Tensor, columns: int) -> torch.Tensor:

@@ -74,7 +74,8 @@ def describe(plan: Plan) -> str:
     return "\n".join(
         [
             f"{job.model.name}: {trace.parameters:,} parameters, {trace.trainable_parameters:,} trained",
-            f"Simulated on {_some(hardware.gpus, 'GPU')}{mesh}, with micro-batches of {trace.tokens:,} tokens{images}.",
+            f"Simulated on {_some(hardware.gpus, 'GPU')}{mesh}, "
+            f"with micro-batches of {trace.tokens:,} tokens{images}.",
             "",
             "One GPU at its fullest:",
             *(f"  {name:<16}{size(count):>10}{notes.get(name, '')}" for name, count in rows.items()),

@@ -104,7 +104,9 @@ def _record(job: Job, sharded: Sharded, repeats: dict[str, int], gpu: bool) -> T
     )
     for weight, count in copies.items():
         recorder.hold(weight, WEIGHTS, count, shard=True)
-    for tensor in [*model.buffers(), *tensors_in(batch.inputs)]:
+    second = batch.map(torch.clone)
+    # A GPU is sent one micro-batch at a time.
+    for tensor in [*model.buffers(), *tensors_in([batch.inputs, [] if gpu else second.inputs])]:
         recorder.hold(tensor)
     for weight in trained:
         weight.register_post_accumulate_grad_hook(lambda weight: recorder.keep_gradient(weight.grad))
@@ -113,7 +115,7 @@ def _record(job: Job, sharded: Sharded, repeats: dict[str, int], gpu: bool) -> T
     tokens = sum(batch.lengths)
     with recorder:
         _load_largest(recorder, copies)
-        loss = runner.train(Step([batch, replace(batch)], 2, 2 * tokens, 2 * tokens))
+        loss = runner.train(Step([batch, second], 2, 2 * tokens, 2 * tokens))
         recorder.begin(Span("update", repeats=_count(copies, trained) / sum(w.numel() for w in trained)))
         norm, _ = gradients.norm_and_loss(model, sharded.mesh, loss)
         if job.args.max_grad_norm:
@@ -141,7 +143,7 @@ def _count(copies: dict[Any, int], weights: Iterable[Any]) -> int:
 
 
 def _heaviest_batch(job: Job, *, packed: bool) -> MicroBatch:
-    """The token budget, filled with the longest examples, every token a label and as many as can be images."""
+    """The token budget, filled with the longest examples. All tokens are labels, and all may be images."""
     longest = job.data.max_length
     total = max(job.data.token_budget, longest) if packed else longest
     total = min(total, (job.data.batch_size or total) * longest)

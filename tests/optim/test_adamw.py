@@ -118,7 +118,7 @@ def test_it_adopts_full_size_state_and_gives_it_back():
 
 @pytest.mark.parametrize("layout", [(1, 3), (2, 2)])
 def test_any_mesh_gives_the_bits_of_one_process(layout):
-    shapes = [(37, 300), (2, 4096), (5,)]  # uneven shards, and an empty one
+    shapes = [(37, 307), (2, 4096), (5,)]  # uneven shards, a padded block, and an empty shard
 
     def work():
         dist.init_process_group("gloo")

@@ -17,10 +17,11 @@ static atomic_long held, most;
 
 static uint64_t *trailer(void *block) { return (uint64_t *)((char *)block + malloc_usable_size(block)) - 2; }
 
+/* The allocator calls from one place. Looking an address up is slow, so that stops once it is found. */
 static int is_pytorch(void *caller) {
   static void *known;
   Dl_info info;
-  if (caller != known && dladdr(caller, &info) && strstr(info.dli_fname, "libc10.so")) known = caller;
+  if (!known && dladdr(caller, &info) && strstr(info.dli_fname, "libc10.so")) known = caller;
   return caller == known;
 }
 

@@ -25,7 +25,13 @@ from ..tiny_vision import picture, row, save_vision_model
 
 # Eight blocks, so that one of the planner's six stands for three.
 BODY = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 8}
-SIDE = 15 * 28  # a picture of 225 tokens
+SIDES = (15 * 28, 5 * 28)  # pictures of 225 and 25 tokens, as in the planner's worst case for 256
+# With no role headers, which would take tokens that the worst case gives to pictures.
+BARE_TEMPLATE = (
+    "{% for message in messages %}{% for part in message.content %}"
+    "{{ '<|vision_start|><|image_pad|>' if part.type == 'image' else part.text }}"
+    "{% endfor %}<|im_end|>{% endfor %}"
+)
 
 
 @dataclass(frozen=True)
@@ -50,9 +56,9 @@ CASES = [
     Case("text", 2, "none", "mixed", lora=True, more=("sharding.quantize=nf4",)),
     Case("vocabulary", 2, "full", "bf16", more=("training.optim=adamw_torch_8bit",)),
     Case("vocabulary", 1, "selective", "bf16", lora=True),
-    Case("vision", 2, "none", "fp32"),
-    Case("vision", 1, "full", "mixed"),
-    Case("vision", 2, "selective", "mixed", lora=True),
+    Case("vision", 1, "none", "fp32"),
+    Case("vision", 2, "full", "mixed"),
+    Case("vision", 1, "none", "mixed", lora=True),
 ]
 
 
@@ -60,20 +66,24 @@ def write_recipe(folder, case, scale=1):
     """Two steps of two micro-batches, in which every example is as long as it may be."""
     body = {**BODY, "hidden_size": 128 * scale, "intermediate_size": 384 * scale}
     data = {"max_length": 256, "batch_size": 2 * case.ranks, "train_on": "all"}
+    model = {"name": str(folder / "model")}
     if case.model == "vision":
         rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}
         text = body | {"num_attention_heads": 2 * scale, "rope_parameters": rope}
-        save_vision_model(folder / "model", text=text, vision={"depth": 8, "embed_dim": 64 * scale})
-        picture(SIDE, SIDE).save(folder / "chart.png")
-        example = row(("image", "chart.png"), answer="a fox " * 50)
-        data["max_pixels"] = 252 * 28**2
+        save_vision_model(folder / "model", text=text, vision={"depth": 7, "embed_dim": 128 * scale})
+        (folder / "bare.jinja").write_text(BARE_TEMPLATE)
+        model["chat_template"] = str(folder / "bare.jinja")
+        for side in SIDES:
+            picture(side, side).save(folder / f"{side}.png")
+        example = row(*(("image", f"{side}.png") for side in SIDES), answer="ox")
+        data["max_pixels"] = SIDES[0] ** 2
     else:
         vocabulary = {"vocab_size": 128256} if case.model == "vocabulary" else {}
         save_model(folder / "model", **body, **vocabulary, head_dim=32 * scale)
         example = {"prompt": "Where?", "completion": "a red fox ran up " * 50}
     data["train"] = str(write_jsonl(folder / "train.jsonl", [example] * 4 * case.ranks))
     recipe = {
-        "model": {"name": str(folder / "model")},
+        "model": model,
         "lora": {"r": 8} if case.lora else None,
         "data": data,
         "sharding": {"activation_checkpointing": case.recomputation, "precision": case.precision},

@@ -1,0 +1,36 @@
+"""The planned peak against the peak that an allocator really reached."""
+
+import shutil
+import sys
+
+import pytest
+import torch
+
+from hf_fsdp2_trainer import FSDP2Trainer
+
+from ..ranks import run_ranks
+from .reality import CASES, compare, planned, write_recipe
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which("cc"), reason="the counter needs glibc and cc"
+)
+def test_within_five_percent_on_cpu():
+    errors = {str(case): plan / real - 1 for case, (plan, real) in compare(CASES).items()}
+    assert len(errors) >= 8
+    assert max(map(abs, errors.values())) < 0.05, errors
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", [case for case in CASES if case.precision != "fp32"], ids=str)
+def test_within_five_percent_on_cuda(tmp_path, case):
+    [gpus] = run_ranks(0, torch.cuda.device_count, gpu=True)
+    if gpus < case.ranks:
+        pytest.skip(f"needs {case.ranks} GPUs")
+    recipe = write_recipe(tmp_path, case, scale=16)  # so that cuBLAS's workspaces are a small part
+
+    def work():
+        FSDP2Trainer.from_recipe(recipe).train()
+        return torch.cuda.max_memory_allocated()
+
+    assert planned(recipe, gpu=True) == pytest.approx(max(run_ranks(case.ranks, work, gpu=True)), rel=0.05)

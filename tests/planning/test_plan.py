@@ -1,0 +1,158 @@
+"""The trace, the verdict, the search and the estimate."""
+
+import json
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from transformers import AutoConfig
+
+from hf_fsdp2_trainer.planning.config import Hardware, parse_size
+from hf_fsdp2_trainer.planning.gpus import GPUS, peak_flops
+from hf_fsdp2_trainer.planning.job import Job
+from hf_fsdp2_trainer.planning.plan import Plan
+from hf_fsdp2_trainer.planning.speed import Batch, estimate
+from hf_fsdp2_trainer.planning.timeline import Span, Transfer, Work
+from hf_fsdp2_trainer.planning.trace import trace
+from hf_fsdp2_trainer.recipe import bundled, load_recipe
+
+from ..ranks import run_ranks
+from .commands import plan, plan_json
+
+
+def with_layers(folder, name, layers, depth=None):
+    """A folder with nothing but the config.json of a real model, at its real width."""
+    config = json.loads((bundled("configs") / "models" / name / "config.json").read_text())
+    config["num_hidden_layers"] = layers
+    if depth:
+        config["vision_config"]["depth"] = depth
+    (folder / "config.json").write_text(json.dumps(config))
+    return f"model.name={folder}"
+
+
+def assert_extension_is_exact(recipe, overrides):
+    def work():
+        job = Job.of(load_recipe(recipe, overrides))
+        plans = [Plan(job, trace(job, whole=whole)) for whole in (False, True)]
+        assert len(plans[0].trace.spans) < len(plans[1].trace.spans)
+        return [
+            {
+                "peak": each.peak_bytes,
+                "host": each.host_bytes,
+                "seconds": each.speed().step_seconds,
+                "parameters": each.trace.parameters,
+                **each.breakdown,
+                **each.traffic,
+            }
+            for each in plans
+        ]
+
+    [(few, whole)] = run_ranks(0, work)
+    assert few == pytest.approx(whole, rel=0.01, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name", "more"),
+    [
+        ("llama-70b-full-offload", "llama-70b", ["sharding.activation_offload=true"]),
+        (
+            "qwen2-vl-72b-full",
+            "qwen2-vl-72b",
+            ["sharding.activation_checkpointing=none", "sharding.replicas=2"],
+        ),
+    ],
+)
+def test_a_few_blocks_stand_for_all(tmp_path, recipe, name, more):
+    assert_extension_is_exact(recipe, [with_layers(tmp_path, name, 10, depth=9 * ("qwen" in name)), *more])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["llama-70b-full", "llama-70b-qlora", "qwen2-vl-72b-full-1node"])
+def test_a_few_blocks_stand_for_eighty(recipe):
+    assert_extension_is_exact(recipe, [])
+
+
+def test_more_gpus_do_not_cure_activations_and_fit_does():
+    recipe = ["qwen2-vl-72b-full", "hardware.gpus=128", "sharding.activation_checkpointing=none"]
+    code, out, err = plan(*recipe, "--fit", "--json")
+    assert "It does not fit" in err
+    assert "The largest part is activations" in err
+    mended = json.loads(out)
+    assert (code, mended["fits"], mended["changes_numbers"]) == (0, True, [])
+    assert mended["overrides"] == ["sharding.activation_checkpointing=full"]
+
+
+@pytest.fixture
+def small(tmp_path):
+    """Two blocks of Llama 8B: 1.5B parameters, or 22 GiB of weights, gradients and states."""
+    return ["llama-8b-full", with_layers(tmp_path, "llama-8b", 2), "data.max_length=1024", "hardware.gpus=1"]
+
+
+def test_fit_keeps_the_numbers_if_it_can_and_marks_it_if_not(small):
+    code, out, _ = plan(*small, "hardware.memory=24GiB", "--fit")
+    chosen, other = out.split("That is with these overrides:")[1].split("Or, with no CPU offload")
+    assert code == 0
+    assert "sharding.cpu_offload=true" in chosen
+    assert "changes the numbers" not in chosen
+    assert "training.optim=adamw_torch_8bit  (changes the numbers" in other
+
+
+def test_fit_names_the_fewest_gpus_and_never_lora(small):
+    tight = ["hardware.memory=14GiB", "hardware.host_memory=8GiB", "hardware.gpus_per_node=1"]
+    result = plan_json(*small, *tight, "--fit")
+    assert (result["fits"], result["overrides"]) == (False, [])
+    assert result["trainable_parameters"] == result["parameters"]
+    leanest = [
+        "sharding.precision=bf16",
+        "training.optim=adamw_torch_8bit",
+        "sharding.activation_offload=true",
+    ]
+    fits = [
+        plan_json(*small, *tight, *leanest, f"hardware.gpus={result['fewest_gpus'] - n}")["fits"]
+        for n in (0, 1)
+    ]
+    assert fits == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("override", "says"),
+    [
+        ("hardware.memory=80", "such as 79GiB"),
+        ("hardware.memory=big", "is not a size"),
+        ("hardware.gpu=V100", "A100"),
+        ("sharding.replicas=3", "does not divide"),
+        ("training.optim=adafactor", "sharded by FSDP2"),
+    ],
+)
+def test_bad_input_gets_a_message_and_no_guess(override, says):
+    code, out, err = plan("llama-70b-full", override)
+    assert (code, out) == (2, "")
+    assert says in err
+
+
+def test_a_model_whose_shapes_depend_on_values_is_refused(tmp_path):
+    # It sends each expert as many tokens as the router picked for it.
+    AutoConfig.for_model("jetmoe", num_hidden_layers=2).save_pretrained(tmp_path)
+    code, out, err = plan("llama-8b-full", f"model.name={tmp_path}")
+    assert (code, out) == (2, "")
+    assert "can't be traced" in err
+    assert "Traceback" not in err
+
+
+def test_sizes_and_gpu_names():
+    assert [parse_size(text) for text in ("80GB", "79.5 GiB", "2tb")] == [80 * 10**9, 159 * 2**29, 2 * 10**12]
+    names = ("NVIDIA A100-SXM4-80GB", "NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA RTX A1000", "CPU")
+    assert [peak_flops(name) for name in names] == [312e12, 989e12, 756e12, None, None]
+
+
+def test_the_slower_of_arithmetic_and_network_sets_the_pace():
+    gpu = replace(GPUS["H100"], flops=1e12, matmul_share=1, transfer_share=1)
+    gather = Transfer("all_gather", ranks=16, stride=1)
+    spans = [Span("last", True, 10, work=Work(matmul_flops=1e12, sent=Counter({gather: 200 * 10**9})))]
+
+    def speed(network):
+        return estimate(spans, Batch(1000, 1, 1.0), Hardware(16, network=network), gpu, compiled=False)
+
+    # Eight cards of 400 Gbit/s move a node's 200 GB in half a second, and eight of 100 Gbit/s in two.
+    assert (speed(400).step_seconds, speed(400).waiting_share) == (10, 0)
+    assert (speed(100).step_seconds, speed(100).waiting_share, speed(100).tokens_per_second) == (20, 0.5, 50)

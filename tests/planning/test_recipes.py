@@ -1,0 +1,94 @@
+"""Every large recipe fits at its real size, and trains at a tiny one."""
+
+import math
+
+import pytest
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+from hf_fsdp2_trainer import FSDP2Trainer
+from hf_fsdp2_trainer.recipe import bundled
+
+from .. import tiny, tiny_vision
+from ..ranks import run_ranks
+from .commands import plan_json
+
+GPUS = {
+    "llama-70b-full": 32,
+    "llama-70b-full-1node": 8,
+    "llama-70b-full-offload": 8,
+    "llama-70b-lora": 4,
+    "llama-70b-qlora": 1,
+    "qwen2-vl-72b-full": 32,
+    "qwen2-vl-72b-full-1node": 8,
+    "qwen2-vl-72b-lora": 4,
+    "llama-8b-full": 2,
+    "qwen2-vl-7b-lora": 1,
+}
+PUBLISHED_PARAMETERS = {
+    "llama-8b": 8_030_261_248,
+    "llama-70b": 70_553_706_496,
+    "qwen2-vl-7b": 8_291_375_616,
+    "qwen2-vl-72b": 73_405_560_320,
+}
+
+
+def test_no_recipe_is_left_out():
+    assert {path.stem for path in bundled("recipes").glob("*b-*.yaml")} == set(GPUS)
+
+
+@pytest.mark.parametrize("name", GPUS)
+def test_it_fits_at_its_real_size(name):
+    plan = plan_json(name)
+    assert plan["fits"]
+    assert (plan["gpus"], plan["memory_bytes"]) == (GPUS[name], 79 * 2**30)
+    assert plan["peak_bytes"] == sum(plan["breakdown"].values())
+    adapters = plan["trainable_parameters"] if "lora" in name else 0
+    assert plan["parameters"] - adapters == PUBLISHED_PARAMETERS[name[: name.index("b-") + 1]]
+    if name == "llama-70b-full":  # fp32 weights and gradients, and two fp32 states, over 32 ranks
+        shard = 4 * plan["parameters"] / 32
+        kinds = [plan["breakdown"][kind] for kind in ("weights", "gradients", "optimizer")]
+        assert kinds == pytest.approx([shard, shard, 2 * shard], rel=1e-3)
+        assert plan["checkpoint_bytes"] == pytest.approx(12 * plan["parameters"], rel=1e-6)
+        assert plan["traffic_bytes"]["reduce_scatter"] == pytest.approx(31 * shard, rel=1e-3)
+    if name == "llama-70b-full-offload":  # 16 bytes for each weight to train, and 12 more to save
+        assert plan["breakdown"]["weights"] == plan["breakdown"]["optimizer"] == 0
+        assert 28 < plan["host_bytes"] * 8 / plan["parameters"] < 31
+
+
+def test_one_gpu_is_too_few_for_llama_8b():
+    assert not plan_json("llama-8b-full", "hardware.gpus=1")["fits"]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2-vl"])
+def test_each_trains_with_a_tiny_model_and_data(tmp_path, family):
+    if family == "llama":
+        model, loader = tiny.save_model(tmp_path / "model", hidden_size=64), AutoModelForCausalLM
+        rows = tiny.chats(12)
+    else:
+        model, loader = tiny_vision.save_vision_model(tmp_path / "model"), AutoModelForImageTextToText
+        tiny_vision.picture().save(tmp_path / "chart.png")
+        rows = [{"image": "chart.png", "query": f"Bar {n}?", "label": [str(n)]} for n in range(12)]
+    train, held_out = (
+        tiny.write_jsonl(tmp_path / name, part) for name, part in [("a.jsonl", rows), ("b.jsonl", rows[:2])]
+    )
+    swaps = [f"model.name={model}", f"data.train={train}", f"data.eval={held_out}", "data.batch_size=4"]
+    names = [name for name in GPUS if name.startswith(family)]
+
+    def work():
+        for name in names:
+            trainer = FSDP2Trainer.from_recipe(name, [*swaps, f"training.output_dir={tmp_path / name}"])
+            trainer.run_to_end()
+            trainer.close()
+
+    run_ranks(2, work)
+    for name in names:
+        lines = tiny.read_jsonl(tmp_path / name / "metrics.jsonl")
+        assert [line["step"] for line in lines] == [1, 2, 3, 3]
+        assert all(math.isfinite(line["loss"]) and line["grad_norm"] > 0 for line in lines[:3])
+        base = loader.from_pretrained(model)
+        if "lora" in name:
+            adapted = PeftModel.from_pretrained(base, tmp_path / name)
+            assert all(weight.any() for key, weight in adapted.named_parameters() if "lora_B" in key)
+        else:
+            assert not loader.from_pretrained(tmp_path / name).lm_head.weight.equal(base.lm_head.weight)
