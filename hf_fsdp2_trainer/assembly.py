@@ -167,8 +167,9 @@ def assemble(
     stacks = find_stacks(model, sharding.blocks)
     class_name = model._get_name()
     blocks = [block for stack in stacks for block in stack]
+    compile_options = use.compile_options if sharding.compile else None
     rewrite_blocks(
-        blocks, sharding.activation_checkpointing, use.compile_options if sharding.compile else None
+        blocks, sharding.activation_checkpointing, compile_options, device.type if compute.autocast else None
     )
     shard(model, stacks, _ends(model) if use.tuned else [], mesh, sharding, compute)
     materialise(model, device, on_host=sharding.cpu_offload)
@@ -252,6 +253,17 @@ def _with_adapters(model: Any, source: Source | None, peft_config: Any) -> Any:
 def _check(model: Any, sharding: ShardingConfig) -> None:
     if sharding.quantize and unwrap(model) is model:
         raise UserError("sharding.quantize freezes the weights that it packs, so it needs `lora`.")
+    for name, weight in model.named_parameters():
+        if not weight.ndim:
+            raise UserError(f"FSDP2 can't shard {name}, which is a scalar. Give it the shape (1,) first.")
+        if weight._backward_hooks or weight._post_accumulate_grad_hooks:
+            raise UserError(
+                f"{name} has a gradient hook, which would not see the whole gradient once it is sharded.\n"
+                "Remove it. To train only some token rows, use LoraConfig(trainable_token_indices=...)."
+            )
+    for adapter in getattr(model, "peft_config", {}).values():
+        if adapter.is_prompt_learning or adapter.peft_type == "ADALORA":
+            raise UserError(f"{type(adapter).__name__} does not work on a sharded model. Use LoraConfig.")
     config = getattr(unwrap(model), "config", None)
     for key in ("layerdrop", "encoder_layerdrop", "decoder_layerdrop"):
         if getattr(config, key, 0) and ranks.world_size() > 1:

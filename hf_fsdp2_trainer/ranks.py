@@ -105,7 +105,7 @@ def on_main(work: Callable[[], T]) -> T:
     return results[0]
 
 
-def expect_everyone(action: str, seconds: float = 20) -> None:
+def expect_everyone(action: str, seconds: float = 30) -> None:
     """Fail, where a collective would hang, if rank 0 is the only one to get here.
 
     The other ranks wait for rank 0 as long as it takes, since scripts often give it extra work.

@@ -40,6 +40,9 @@ def why_not_packable(model: nn.Module) -> str | None:
         return "its attention has sinks"
     if not all(getattr(module, "is_causal", True) for module in language):
         return "its attention is not causal"
+    attention = {type(module) for module in language if hasattr(module, "is_causal")}
+    if _has_window(config) and not all(map(_passes_window, attention)):
+        return "its sliding window is only in its mask"
     if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
         return "its rotary frequencies depend on the longest example in a batch"
     if not (
@@ -49,6 +52,15 @@ def why_not_packable(model: nn.Module) -> str | None:
     ):
         return "its attention can't be replaced"
     return None
+
+
+def _has_window(config: Any) -> bool:
+    return hasattr(type(config), "sliding_window") and bool(config.sliding_window)
+
+
+def _passes_window(attention: Any) -> bool:
+    """Whether the class hands `sliding_window` to the attention function, as most do for flash attention."""
+    return "sliding_window" in str(inspect.unwrap(attention.forward).__code__.co_consts)
 
 
 @contextmanager

@@ -5,14 +5,17 @@ from typing import Any
 
 import torch
 
-from .. import ranks
+from .. import console, ranks
+from ..data.answers import visible_text
 from ..data.types import BadRow, MediaCodec, Prompt
 from ..errors import UserError
 from .loss import evaluating
+from .names import unwrap
 
 # Every token gathers every block, so text prompts share their passes.
 _BATCH_SIZE = 16
 _BATCH_TOKENS = 16384
+_LEAST_REASONING, _MOST_REASONING = 1024, 8192
 
 
 def answer(
@@ -36,17 +39,35 @@ def answer(
 
 
 def room_for(prompts: Sequence[Prompt], tokenizer: Any) -> int:
-    """New tokens to allow: twice the longest reference answer, and a few more."""
+    """New tokens to allow: twice the longest reference answer, a few more, and room for any reasoning."""
     references = [text for prompt in prompts for text in prompt.references]
     longest = max((len(tokenizer.encode(text, add_special_tokens=False)) for text in references), default=0)
-    return min(2 * longest + 8, 1024)
+    thoughts = [prompt.reasoning_tokens for prompt in prompts if prompt.reasoning_tokens is not None]
+    reasoning = min(max(2 * max(thoughts), _LEAST_REASONING), _MOST_REASONING) if thoughts else 0
+    return min(2 * longest + 8, 1024) + reasoning
+
+
+def stop_at(model: Any, tokenizer: Any, stop_ids: Sequence[int]) -> None:
+    """A base model does not know the tokens with which a chat template ends a turn."""
+    config = getattr(unwrap(model), "generation_config", None)
+    if config is None:
+        return
+    known = _end_ids(config)
+    if missing := [number for number in stop_ids if number not in known]:
+        config.eos_token_id = [*known, *missing]
+        names = ", ".join(tokenizer.convert_ids_to_tokens(missing))
+        console.say(f"Added {names} to the model's stop tokens, as the chat template ends a turn that way.")
+
+
+def _end_ids(generation_config: Any) -> list[int]:
+    ids = generation_config.eos_token_id
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
 
 def _generate(
     model: Any, tokenizer: Any, batch: list[Prompt], codec: MediaCodec | None, max_new_tokens: int
 ) -> list[str]:
-    configured = model.generation_config.eos_token_id
-    ends = {tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])} - {None}
+    ends = {tokenizer.eos_token_id, *_end_ids(model.generation_config)} - {None}
     inputs = ranks.together(lambda: _inputs(batch, codec, min(ends, default=0)))
     device = next(model.parameters()).device_mesh.device_type
     output = model.generate(
@@ -67,9 +88,9 @@ def _generate(
         pad_token_id=min(ends, default=0),
     )
     texts = []
-    for row in output[:, inputs["input_ids"].shape[1] :].tolist():
+    for prompt, row in zip(batch, output[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
         end = next((place for place, token in enumerate(row) if token in ends), len(row))
-        texts.append(tokenizer.decode(row[:end], skip_special_tokens=True))
+        texts.append(visible_text(tokenizer, row[:end], prompt.openers))
     return texts
 
 

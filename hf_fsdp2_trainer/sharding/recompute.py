@@ -13,9 +13,14 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 
-def rewrite_blocks(blocks: Iterable[nn.Module], mode: str, compile_options: dict[str, Any] | None) -> None:
-    """`mode` is `sharding.activation_checkpointing`; `compile_options` go to `torch.compile`."""
-    if mode == "none" and compile_options is None:
+def rewrite_blocks(
+    blocks: Iterable[nn.Module], mode: str, compile_options: dict[str, Any] | None, autocast: str | None
+) -> None:
+    """`mode` is `sharding.activation_checkpointing`; `compile_options` go to `torch.compile`.
+
+    `autocast` is a device type, for blocks that need it even when the root's `forward` is bypassed.
+    """
+    if mode == "none" and compile_options is None and autocast is None:
         return
     subclasses: dict[type, type] = {}
     for block in blocks:
@@ -24,8 +29,19 @@ def rewrite_blocks(blocks: Iterable[nn.Module], mode: str, compile_options: dict
             forward = own.forward if mode == "none" else _recomputed(own.forward, mode, _width(block))
             if compile_options is not None:
                 forward = _compiled(forward, own.forward, compile_options)
+            if autocast is not None:
+                forward = _under_autocast(forward, autocast)
             subclasses[own] = type(own.__name__, (own,), {"forward": forward, "__module__": own.__module__})
         block.__class__ = subclasses[own]
+
+
+def _under_autocast(forward: Callable[..., Any], device_type: str) -> Callable[..., Any]:
+    @functools.wraps(forward)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(device_type, torch.bfloat16):
+            return forward(*args, **kwargs)
+
+    return run
 
 
 def _width(block: nn.Module) -> int:

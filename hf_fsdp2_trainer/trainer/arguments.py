@@ -3,17 +3,20 @@
 import dataclasses
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from transformers import TrainingArguments
+from torch.utils.data import DataLoader
+from transformers import TrainingArguments, get_scheduler
 from transformers.integrations import get_available_reporting_integrations
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
+from transformers.trainer_optimizer import _parse_optim_args
 
-from .. import console
+from .. import console, ranks
 from ..errors import UserError
 from ..sharding.config import ShardingConfig
 from ..sharding.shard import Compute
@@ -142,6 +145,64 @@ def check(args: TrainingArguments, *, tuned: bool) -> None:
             f"Start it with `torchrun --nproc-per-node {args.n_gpu}`, or pick one with CUDA_VISIBLE_DEVICES."
         )
     check_trackers(args.report_to)
+    _check_values(args)
+    if tuned and not (args.metric_for_best_model or "loss").endswith("loss"):
+        raise UserError(
+            f"metric_for_best_model={args.metric_for_best_model} is never measured. {_NO_PREDICTIONS}"
+        )
+
+
+def _check_values(args: TrainingArguments) -> None:
+    """Have each library look at its settings now. It would otherwise wait until the weights are loaded."""
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    trials: dict[str, Callable[[], Any]] = {
+        "learning_rate, weight_decay or adam_*": lambda: torch.optim.AdamW(
+            [torch.zeros(1)],
+            args.learning_rate,
+            (args.adam_beta1, args.adam_beta2),
+            args.adam_epsilon,
+            args.weight_decay,
+        ),
+        "optim_args": lambda: _parse_optim_args(args.optim_args),
+        "lr_scheduler_kwargs": lambda: get_scheduler(
+            args.lr_scheduler_type, optimizer, 1, 1_000_000, dict(args.lr_scheduler_kwargs or {})
+        ),
+        "seed": lambda: np.random.RandomState(args.seed),
+        "dataloader_*": lambda: DataLoader(
+            [],  # type: ignore[arg-type]
+            num_workers=args.dataloader_num_workers,
+            persistent_workers=args.dataloader_persistent_workers,
+            prefetch_factor=args.dataloader_prefetch_factor,
+            multiprocessing_context=args.dataloader_multiprocessing_context,
+        ),
+    }
+    for names, trial in trials.items():
+        try:
+            trial()
+        except (TypeError, ValueError) as error:
+            raise UserError(f"TrainingArguments.{names} can't be used as given: {error}") from None
+
+
+def agree_on_output_dir(args: TrainingArguments) -> None:
+    """A name made from the time differs by rank, which the stock Trainer, where rank 0 writes all, never notices."""
+    first = ranks.on_main(lambda: args.output_dir)
+    if any(ranks.gather(args.output_dir != first)):
+        if args.save_strategy != "no":
+            raise UserError(
+                f"output_dir is {first} on rank 0 and something else on another rank. Every rank writes its part "
+                "of a checkpoint.\nName one folder on a shared file system."
+            )
+        args.output_dir = first
+
+    def make() -> None:
+        try:
+            os.makedirs(first, exist_ok=True)
+        except OSError as error:
+            raise UserError(
+                f"output_dir: the folder {first} can't be made: {error.strerror}. Name another."
+            ) from None
+
+    ranks.on_main(make)
 
 
 def check_trackers(names: list[str]) -> None:

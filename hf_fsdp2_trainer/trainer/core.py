@@ -89,6 +89,7 @@ class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
         if data is not None:
             self._check_tuned(data_collator, compute_metrics or preprocess_logits_for_metrics)
         device = runtime.start(args.device.type, args.ddp_timeout)
+        arguments.agree_on_output_dir(args)
 
         set_seed(args.seed)
         if model_init is not None:
@@ -116,8 +117,7 @@ class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
         self._follows_args = stock_numbers is not None
         set_seed(args.seed)  # adapters start the same whether or not the data was in the cache
         self._adopt(self._assemble(model, source))
-        if optimizers[0] is not None:
-            follow_shards(optimizers[0], self.sharded)
+        follow_shards(optimizers[0], optimizer_cls_and_kwargs, self.sharded)
         self.sharded.renamed.clear()  # these hold the whole weights
         self._check_learning_rates(own_optimizer=optimizers[0] is not None)
 
@@ -214,12 +214,12 @@ class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         with self._running():
-            self._load_weights()
+            self._begin_evaluation("evaluate()")
             return super().evaluate(*args, **kwargs)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         with self._running():
-            self._load_weights()
+            self._begin_evaluation("predict()")
             return super().predict(*args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -270,6 +270,10 @@ class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
             self._probed = True
             self.tuned.runner.loss.probe(self.sharded.device)
 
+    def _begin_evaluation(self, action: str) -> None:
+        ranks.expect_everyone(action)
+        self._load_weights()
+
     @contextmanager
     def _running(self) -> Iterator[None]:
         if self.model is None:
@@ -296,7 +300,6 @@ class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
             filled = dataclasses.replace(self._recipe, sharding=self.sharded.sharding)
             ranks.on_main(lambda: filled.write(Path(self.args.output_dir, "recipe.yaml"), self.args))
         prepared = super()._prepare_for_training(max_steps, *args, **kwargs)
-        self._skipped_in_a_row = 0
         self.meter.restart()
         return prepared
 

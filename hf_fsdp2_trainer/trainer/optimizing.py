@@ -21,17 +21,29 @@ from .meter import Meter
 MOST_SKIPPED_IN_A_ROW = 5
 
 
-def follow_shards(optimizer: torch.optim.Optimizer, sharded: Sharded) -> None:
-    """Point an optimizer that was made for the whole model at the shards."""
-    if any(optimizer.state.values()):
-        raise UserError("The optimizer has already taken steps on the whole model. Pass a new one.")
-    for group in optimizer.param_groups:
-        if not all(weight in sharded.renamed for weight in group["params"]):
+def follow_shards(optimizer: torch.optim.Optimizer | None, cls_and_kwargs: Any, sharded: Sharded) -> None:
+    """Point parameter groups that were made for the whole model at the shards."""
+
+    def moved(item: Any) -> Any:
+        if isinstance(item, dict):
+            return item | {"params": [moved(each) for each in _listed(item["params"])]}
+        if isinstance(item, tuple):  # from named_parameters()
+            return item[0], moved(item[1])
+        return sharded.model.get_parameter(sharded.renamed[item]) if item in sharded.renamed else item
+
+    if optimizer is not None:
+        if any(optimizer.state.values()):
             raise UserError(
-                "The optimizer holds a parameter that is not the model's, and ranks would not agree on it.\n"
-                "Make it part of the model, or pass optimizer_cls_and_kwargs."
+                "The optimizer already has state for the whole model. Pass optimizer_cls_and_kwargs."
             )
-        group["params"] = [sharded.model.get_parameter(sharded.renamed[weight]) for weight in group["params"]]
+        for group in optimizer.param_groups:
+            group.update(moved(group))
+    if cls_and_kwargs is not None and "params" in cls_and_kwargs[1]:
+        cls_and_kwargs[1]["params"] = [moved(item) for item in cls_and_kwargs[1]["params"]]
+
+
+def _listed(weights: Any) -> list[Any]:
+    return [weights] if isinstance(weights, Tensor) else list(weights)
 
 
 class Optimizing(Trainer):
@@ -63,6 +75,18 @@ class Optimizing(Trainer):
                 if own := [weight for weight in weights if part_of.get(weight) == part]:
                     optimizer.add_param_group({**group, "params": own, "lr": rate})
         return optimizer
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        reshard(self.model)
+        prepared = super()._prepare_for_training(*args, **kwargs)
+        shards = set(self.model.parameters())
+        if any(weight not in shards for group in self.optimizer.param_groups for weight in group["params"]):
+            raise UserError(
+                "The optimizer holds parameters that are not the sharded model's, so they would not be trained.\n"
+                "Take them from trainer.model after the trainer is built, or pass the optimizer as `optimizers`."
+            )
+        self._skipped_in_a_row = 0
+        return prepared
 
     def _clip_grad_norm(self, model: nn.Module) -> Tensor:
         norm = self._checked_norm()

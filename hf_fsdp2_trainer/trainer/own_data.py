@@ -32,6 +32,7 @@ _READS_SHARDS = (
     "The embeddings and the head can be read. For a penalty on all weights use weight_decay; to read "
     "another weight, use weight.full_tensor() on every rank."
 )
+_CHANGE_THE_LOSS = {"logits_to_keep", "output_router_logits", "ignore_index"}
 
 
 def start_worker(worker: int, workers: int, rank: int) -> None:
@@ -54,8 +55,14 @@ class OwnData(Trainer):
         self._eval_dataloaders: dict[str, Any] = {}
         self._loss_only = False
         self._causal_loss: CausalLoss | bool | None = None
-        # On the instance, so that it also goes round a subclass's `compute_loss`.
-        self.compute_loss = functools.partial(self._global_loss, self.compute_loss)  # type: ignore[method-assign]
+        # On the instance, so that they also go round a subclass's own methods.
+        around: dict[str, Any] = {
+            "compute_loss": self._global_loss,
+            "training_step": self._counted_step,
+            "prediction_step": self._shared_prediction,
+        }
+        for name, wrapper in around.items():
+            setattr(self, name, functools.partial(wrapper, getattr(self, name)))
 
     def _has_own_loss(self) -> bool:
         return type(self).compute_loss is not OwnData.compute_loss or self.compute_loss_func is not None
@@ -138,22 +145,32 @@ class OwnData(Trainer):
 
         return super()._get_num_items_in_batch([counted(batch) for batch in batch_samples], device)
 
-    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+    def _counted_step(
+        self, step: Callable[..., Tensor], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Tensor:
         self._share = self._share_of(inputs)
-        loss = super().training_step(model, inputs, num_items_in_batch)
-        self.meter.add_loss(loss)
+        try:
+            loss = step(model, inputs, *args, **kwargs)
+        finally:
+            self._share = None
+        self.meter.add_loss(loss.detach())
         return loss
 
-    def prediction_step(
-        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
+    def _shared_prediction(
+        self,
+        step: Callable[..., Any],
+        model: nn.Module,
+        inputs: Any,
+        prediction_loss_only: bool,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         self._share = self._share_of(inputs)
-        overridden_step = type(self).prediction_step is not OwnData.prediction_step
-        self._loss_only = prediction_loss_only and not overridden_step
+        self._loss_only = prediction_loss_only and type(self).prediction_step is Trainer.prediction_step
         try:
-            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys=ignore_keys)
+            return step(model, inputs, prediction_loss_only, *args, **kwargs)
         finally:
-            self._loss_only = False
+            self._share, self._loss_only = None, False
 
     def _global_loss(
         self,
@@ -216,7 +233,7 @@ class OwnData(Trainer):
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         wants_logits = (return_outputs and not self._loss_only) or self._has_own_loss() or self.label_smoother
-        plain_batch = isinstance(inputs.get("labels"), Tensor) and "logits_to_keep" not in inputs
+        plain_batch = isinstance(inputs.get("labels"), Tensor) and not _CHANGE_THE_LOSS & inputs.keys()
         chunked = None if wants_logits or not plain_batch else self._chunked_loss()
         if chunked is None:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
@@ -233,11 +250,10 @@ class OwnData(Trainer):
         if self._causal_loss is None:
             plain = unwrap(self.model)
             self._causal_loss = False
-            if (
-                self._loss_shifts_labels
-                and self.model_accepts_loss_kwargs
-                and plain.main_input_name == "input_ids"
-            ):
+            # Someone else's `forward` may do anything with its loss, and only for some inputs.
+            stock = type(plain).forward.__module__.startswith("transformers.models.")
+            causal = stock and self._loss_shifts_labels and plain.main_input_name == "input_ids"
+            if causal and self.model_accepts_loss_kwargs:
                 loss = CausalLoss(self.model)
                 self._causal_loss = loss.probe(self.args.device) and loss
         return self._causal_loss or None  # type: ignore[return-value]

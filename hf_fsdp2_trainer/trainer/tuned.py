@@ -15,9 +15,10 @@ from ..data.prepare import prepare_data
 from ..data.steps import Schedule, batch_size_of
 from ..data.types import Examples, Prompt
 from ..errors import UserError
-from ..models.build import apply_chat_template, load_processor
+from ..models.build import apply_chat_template, load_processor, tokenizer_of
 from ..models.config import ModelConfig
 from ..models.families import make_codec, patch_cost
+from ..models.generation import stop_at
 from ..models.hub import locate, source_of_loaded
 from ..models.names import unwrap
 from ..models.parts import parts_of
@@ -70,8 +71,8 @@ class Tuned:
             {key: self.examples_of(rows) for key, rows in named.items()} if named else prepared.eval
         )
         self._known = [self.train, *(self.eval.values() if isinstance(self.eval, dict) else [self.eval])]
-        for examples in (self.train, prepared.eval):
-            self._check_lengths(examples)
+        self._stop_ids = prepared.stop_ids
+        prepared.check_lengths(config)
         self.batch_size = batch_size_of(config, self.train.lengths) if self.train is not None else 0
         if self.eval is None and (
             config.eval_generations or args.eval_strategy != "no" or args.eval_on_start
@@ -96,18 +97,11 @@ class Tuned:
         for note in prepared.notes:
             console.say(note)
         assert prepared.eval is not None
-        self._check_lengths(prepared.eval)
+        prepared.check_lengths(config)
         return prepared.eval
 
-    def _check_lengths(self, examples: Examples | None) -> None:
-        if examples is not None and (longest := int(examples.lengths.max())) > self.config.token_budget:
-            raise UserError(
-                f"{examples[int(examples.lengths.argmax())].where}: the example has {longest} tokens, and "
-                f"data.micro_batch_tokens allows {self.config.token_budget} in a forward pass.\n"
-                "Raise data.micro_batch_tokens, or lower data.max_length to cut such examples."
-            )
-
     def attach(self, sharded: Sharded) -> None:
+        stop_at(sharded.model, tokenizer_of(self.processor), self._stop_ids)
         self.runner = StepRunner(sharded, longest=min(self.config.max_length, self.config.token_budget))
         blocks = language_blocks(sharded)
         weights = [weight for block in blocks for weight in block.parameters()] or list(

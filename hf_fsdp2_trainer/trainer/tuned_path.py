@@ -76,7 +76,6 @@ class TunedPath(OwnData):
         if hasattr(self.optimizer, "train"):
             self.optimizer.train()
         loss = self.tuned.runner.train(step)
-        self.meter.add_loss(loss)
         self.meter.count_step(step.examples, step.tokens, step.label_tokens, self.tuned.flops(step))
         if (
             self.args.torch_empty_cache_steps

@@ -158,6 +158,26 @@ def adapter_off_as_reference(Trainer, models, arguments):
     return lora(Anchored, models, arguments)
 
 
+def loss_in_a_model_subclass(Trainer, models, arguments):
+    class WeightedForCausalLM(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, attention_mask=None, labels=None, weight=None, **kwargs):
+            output = super().forward(input_ids, attention_mask, labels=labels, **kwargs)
+            output.loss = output.loss * (1 if weight is None else 3)
+            return output
+
+    return causal(Trainer, models, arguments, WeightedForCausalLM.from_pretrained(models / "llama"))
+
+
+def own_steps_and_groups(Trainer, models, arguments):
+    class Stepping(Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            return super().training_step(model, dict(inputs), num_items_in_batch)
+
+    model = AutoModelForCausalLM.from_pretrained(models / "llama")
+    groups = {"params": [{"params": list(model.parameters())}], "lr": 0.1}
+    return causal(Stepping, models, arguments, model, optimizer_cls_and_kwargs=(torch.optim.SGD, groups))
+
+
 def loss_function(Trainer, models, arguments):
     def loss(outputs, labels, num_items_in_batch):
         return (
@@ -292,6 +312,7 @@ def test_the_usual_scripts_give_the_stock_numbers(models, tmp_path, script):
 @pytest.mark.parametrize(
     "script",
     [
+        *(loss_in_a_model_subclass, own_steps_and_groups),
         *(weights_in_a_column, head_and_frozen_reference, adapter_off_as_reference, loss_function, smoothing),
         *(
             t5_smoothing,

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM, TrainerCallback, TrainingArguments, set_seed
 
 from hf_fsdp2_trainer import DataConfig, ShardingConfig, Trainer, offload, ranks, runtime, shard_model
@@ -83,7 +83,7 @@ def test_generation_between_steps_is_the_unsharded_models_and_changes_nothing(ll
 
 def test_saving_works_on_all_ranks_and_fails_with_the_remedy_on_one(llama, tmp_path):
     def work():
-        ranks.expect_everyone = functools.partial(ranks.expect_everyone, seconds=5)
+        ranks.expect_everyone = functools.partial(ranks.expect_everyone, seconds=3)
         trainer = trainer_for(AutoModelForCausalLM.from_pretrained(llama), tmp_path)
         trainer.train()
         weights = reference.whole_weights(trainer.model)
@@ -94,6 +94,8 @@ def test_saving_works_on_all_ranks_and_fails_with_the_remedy_on_one(llama, tmp_p
         if trainer.is_world_process_zero():
             with pytest.raises(ValueError, match="Call it on every rank"):
                 trainer.save_model(tmp_path / "c")
+            with pytest.raises(ValueError, match="Call it on every rank"):
+                trainer.evaluate(ROWS)
         ranks.barrier()
         return weights
 
@@ -232,3 +234,31 @@ def test_push_to_hub_uploads_a_folder_that_loads(llama, tmp_path, monkeypatch):
     assert run_ranks(2, work) == [[str(tmp_path)], []]
     assert (tmp_path / "README.md").is_file()
     assert AutoModelForCausalLM.from_pretrained(tmp_path).config.architectures == ["LlamaForCausalLM"]
+
+
+def test_what_sharding_would_break_in_silence_is_refused(llama, tmp_path):
+    def work():
+        hooked, scalar, prompted, stale = (AutoModelForCausalLM.from_pretrained(llama) for _ in range(4))
+        hooked.lm_head.weight.register_hook(lambda grad: grad * 0)
+        scalar.scale = torch.nn.Parameter(torch.ones(()))
+        prompted = get_peft_model(prompted, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+        for model, said in ((hooked, "gradient hook"), (scalar, "scalar"), (prompted, "Use LoraConfig")):
+            with pytest.raises(ValueError, match=said):
+                trainer_for(model, tmp_path)
+        optimizer, trainer = torch.optim.SGD(stale.parameters()), trainer_for(stale, tmp_path)
+        trainer.optimizer = optimizer
+        with pytest.raises(ValueError, match="would not be trained"):
+            trainer.train()
+
+    run_ranks(0, work)
+
+
+def test_generation_under_bf16_autocast(llama, tmp_path):
+    def work():
+        model = get_peft_model(AutoModelForCausalLM.from_pretrained(llama), LoraConfig(task_type="CAUSAL_LM"))
+        request = {"input_ids": torch.arange(5)[None], "max_new_tokens": 3}
+        expected = model.generate(**request).tolist()
+        trainer = Trainer(model, TrainingArguments(tmp_path, bf16=True, use_cpu=True))
+        assert trainer.model.generate(**request).tolist() == expected
+
+    run_ranks(0, work)

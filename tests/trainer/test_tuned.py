@@ -108,6 +108,7 @@ def test_each_sharding_setting_gives_the_reference_run(llama, tmp_path, ranks, s
         ("gemma3_text", {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}, None),
         ("granite", {"logits_scaling": 3.0}, None),
         ("mixtral", {"num_local_experts": 4}, None),
+        ("phimoe", {"num_local_experts": 2, "sliding_window": 16}, "its sliding window is only in its mask"),
         ("mamba", {"state_size": 4}, "it has recurrent"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
