@@ -11,12 +11,13 @@ from peft import LoraConfig
 
 from .. import cache_pytree, console, ranks, runtime
 from ..assembly import Sharded, Use, assemble, resolve_precision
+from ..data.answers import without_reasoning
 from ..data.prepare import prepare_data
 from ..data.types import BadRow, Examples, MediaCodec, Prompt
 from ..errors import UserError
 from ..models.build import load_config, load_processor, locate, tokenizer_of
 from ..models.families import make_codec
-from ..models.generation import answer, room_for
+from ..models.generation import answer, room_for, stop_at
 from ..models.source import Source
 from ..recipe import Recipe
 from ..scoring import exact_match, relaxed_match
@@ -52,6 +53,7 @@ def run(recipe: Recipe, json: bool = False) -> int:
 
     console.say(f"Answering {len(prompts):,} rows with {recipe.model.name}")
     sharded = _sharded(recipe, source, device)
+    stop_at(sharded.model, tokenizer_of(processor), prepared.stop_ids)
     with cache_pytree.sharded_run():
         answers = _answers(sharded, tokenizer_of(processor), prompts, codec)
     lines = [_scored(prompt, text) for prompt, text in zip(prompts, answers, strict=True)]
@@ -141,13 +143,14 @@ def _answers(sharded: Sharded, tokenizer: Any, prompts: list[Prompt], codec: Med
 
 
 def _scored(prompt: Prompt, text: str) -> dict[str, Any]:
+    final = without_reasoning(text, prompt.openers)
     return {
         "where": prompt.where,
         "question": prompt.question,
         "prediction": text.strip(),
         "references": list(prompt.references),
-        "exact_match": exact_match(text, prompt.references),
-        "relaxed_accuracy": relaxed_match(text, prompt.references),
+        "exact_match": exact_match(final, prompt.references),
+        "relaxed_accuracy": relaxed_match(final, prompt.references),
     }
 
 

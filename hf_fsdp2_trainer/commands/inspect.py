@@ -51,6 +51,7 @@ def run(recipe: "Recipe", *, limit: int | None = None, json: bool = False) -> in
                 page.print(_safe(line))
     for report in reports:
         report.check(recipe.data)
+    prepared.check_lengths(recipe.data)
     if json:
         for index in range(len(examples))[:limit]:
             print(json_text.dumps(_record(examples.row(index), examples[index])))

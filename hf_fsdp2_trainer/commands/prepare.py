@@ -34,6 +34,7 @@ def run(recipe: "Recipe") -> int:
     from ..checkpoint.load import fetch_weights
 
     source, _, prepared = read_data(recipe)  # First: a fault in the data should not wait for the weights.
+    prepared.check_lengths(recipe.data)
     for side, examples in (("Training", prepared.train), ("Evaluation", prepared.eval)):
         if examples is not None:
             console.say(f"{side}: {count(len(examples), 'example')}, {int(examples.lengths.sum()):,} tokens")

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from .conversation import Attachment, Conversation
+from .conversation import Attachment, Conversation, Turn
 from .types import BadRow, MediaKind
 from .values import is_blank, is_null, structured
 
@@ -20,7 +20,7 @@ def attach(conversation: Conversation, kind: MediaKind, column: str, value: Any,
     if parts:
         slots = [part for part in parts if part.value is None]
         counted = f"the messages have {_count(len(slots), f'empty {kind} part')}"
-    elif values or (sees and kind == "image"):
+    elif values or sees:
         slots = _open_markers(conversation, kind)
         counted = f"the text has {_count(len(slots), f'<{kind}> marker')}"
     else:
@@ -39,6 +39,31 @@ def attach(conversation: Conversation, kind: MediaKind, column: str, value: Any,
             slot.value = one
 
 
+def attach_to_turn(turn: Turn, kind: MediaKind, key: str, value: Any, what: str) -> None:
+    """A message's own `images` or `videos` fill its empty parts or its markers, or else open it."""
+    values = _listed(value, kind, key)
+    alone = Conversation([turn])
+    slots = [part for part in alone.attachments if part.kind == kind and part.value is None]
+    slots = slots or _open_markers(alone, kind)
+    if not slots:
+        turn.parts[:0] = [Attachment(kind, one) for one in values]
+    elif len(slots) != len(values):
+        raise BadRow(
+            f'{what} has {_count(len(slots), f"<{kind}> marker")} but its "{key}" lists {len(values)}.'
+        )
+    for slot, one in zip(slots, values, strict=False):
+        slot.value = one
+
+
+def refuse_clip(fields: Any, what: str) -> None:
+    """With the whole video shown, the answer would be about something else."""
+    if isinstance(fields, dict) and (fields.get("video_start") or not is_blank(fields.get("video_end"))):
+        raise BadRow(
+            f'{what} has "video_start" or "video_end", but a video is always shown whole. '
+            "Cut the clip into a file of its own, or give its frames as a list."
+        )
+
+
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
@@ -48,6 +73,8 @@ def _listed(value: Any, kind: MediaKind, column: str) -> list[Any]:
         return []
     if isinstance(value, str) and re.match(r'\s*\[\s*["\]\[]', value):
         value = structured(value, f'"{column}"')
+    for one in value if isinstance(value, (list, tuple)) else [value]:
+        refuse_clip(one, f'"{column}"')
     if not isinstance(value, (list, tuple)):
         return [value]
     if kind == "video" and all(isinstance(one, str) and _STILL.search(one) for one in value):

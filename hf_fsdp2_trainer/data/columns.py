@@ -27,6 +27,7 @@ SYNONYMS = {
 }
 _QUESTIONS = ("prompt", "question", "query", "problem", "instruction", "input")
 _ANSWERS = ("completion", "answer", "answers", "response", "solution", "output", "label", "target")
+_FALSE = ("false", "0", "0.0")
 
 
 def checked(columns: Any, setting: str) -> dict[str, str]:
@@ -71,6 +72,11 @@ class Row:
         self._refuse_preferences(taken)
         self.format = self._format()
 
+    @property
+    def fields(self) -> dict[str, Any]:
+        """By the file's names, in lower case."""
+        return self._fields
+
     def get(self, ours: str) -> Any:
         return self._fields.get(self._theirs.get(ours, ""))
 
@@ -101,13 +107,17 @@ class Row:
                 "supervised fine-tuning. To learn the chosen answers alone, set "
                 "data.columns={completion: chosen}, or {messages: chosen} if it holds whole chats."
             )
-        verdict = self._fields.get(
-            "kto_tag", self._fields.get("label") if "completion" in self._fields else None
-        )
-        if verdict is False:
+        verdicts = {
+            key: key_of(self._fields[key]) for key in {"kto_tag", "label"} - taken if key in self._fields
+        }
+        has_answer = not self._theirs.keys().isdisjoint(("completion", "messages", "conversations", "output"))
+        # Beside columns of other names, a label of 0 is more likely a class.
+        bad_labels = _FALSE if "completion" in self._fields else ("false",) if has_answer else ()
+        if verdicts.get("kto_tag") in _FALSE or verdicts.get("label") in bad_labels:
             raise Refused(
                 "this is unpaired preference data (KTO), and the row is marked as a bad answer; this trainer "
-                "does supervised fine-tuning. Keep only the good rows."
+                "does supervised fine-tuning. Keep only the good rows, or rename a label that means "
+                "something else."
             )
 
     def _format(self) -> str:

@@ -32,6 +32,8 @@ class Turn:
     name: str | None = None
     call_id: str | None = None
     """The call that a tool result answers."""
+    unused: tuple[str, ...] = field(default=(), compare=False)
+    """Keys of the message, or of its parts, that have no effect."""
 
     @property
     def text(self) -> str:

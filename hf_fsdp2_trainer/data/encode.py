@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import UserError
+from .answers import visible_text, without_reasoning
 from .columns import Refused, Row
 from .config import DataConfig
 from .conversation import Conversation, Document, Tokenised, Turn
@@ -28,6 +29,8 @@ class Question(NamedTuple):
     media: tuple[Media, ...]
     text: str
     references: tuple[str, ...]
+    openers: tuple[str, ...]
+    reasoning_tokens: int | None
 
 
 @dataclass
@@ -61,7 +64,7 @@ def template_of(processor: Any) -> str | dict[str, str] | None:
 class Encoder:
     def __init__(self, config: DataConfig, processor: Any, codec: MediaCodec | None, cache_dir: Path) -> None:
         self.config = config
-        tokenizer = tokenizer_of(processor)
+        self._tokenizer = tokenizer = tokenizer_of(processor)
         if type(tokenizer).__name__ == "MistralCommonBackend":
             raise UserError(
                 "mistral-common tokenizers have no Jinja chat template. Use the model's tokenizer.json."
@@ -79,6 +82,8 @@ class Encoder:
         self._placer = Placer(codec, self.template, cache_dir) if codec else None
         guarded = {*self.template.framing, *self.template.stops} if self.template else set()
         self.tokens = Tokens(tokenizer, guarded | (self._placer.placeholders if self._placer else set()))
+        stops = self.template.stops - self.template.inner_stops if self.template else set()
+        self._stops = {stop: number for stop in stops if (number := self.tokens.id_of(stop)) is not None}
         # A processor adds the BOS that its template lacks; a tokenizer's `apply_chat_template` does not.
         self._chat_bos = self.tokens.bos if tokenizer is not processor else None
 
@@ -102,6 +107,8 @@ class Encoder:
             findings.facts.add(f"unused:{name[:40]}")
         content = read_row(row, system=self.config.system, sees=self._placer is not None)
         if isinstance(content, Conversation):
+            for turn in content.turns:
+                findings.facts.update(f"unused:{key[:40]} (in a message)" for key in turn.unused[:20])
             examples = [self._chat(content, folders, findings, questions)]
         else:
             if self.config.system:
@@ -160,6 +167,11 @@ class Encoder:
         else:
             labelled = self._labeller.label(chat)
             text, spans = labelled.text, labelled.spans
+            for stop, number in self._stops.items():
+                if any(
+                    text.endswith(stop, 0, own[-1][1]) for at, own in spans.items() if chat.turns[at].learn
+                ):
+                    findings.facts.add(f"stop:{number}")
             findings.facts.update(f"left out:{what}" for what in labelled.left_out)
             findings.facts.update(f"role:{turn.role}" for turn in chat.turns if turn.role not in ROLES)
             if self._labeller.template.warning:
@@ -181,7 +193,8 @@ class Encoder:
                 "Raise it, or lower data.max_pixels or data.max_frames."
             )
         if questions and answers and answers[-1] > 0:
-            example.question = self._question(chat, shown, answers[-1], placed)
+            written = "".join(text[start:end] for start, end in spans.get(answers[-1], ()))
+            example.question = self._question(chat, shown, answers[-1], placed, written)
         return self._cut(example, ranges, findings)
 
     def _escaped(self, chat: Conversation, findings: Findings) -> Conversation:
@@ -256,8 +269,19 @@ class Encoder:
         return Encoded(ids, learned), located
 
     def _question(
-        self, chat: Conversation, shown: Conversation, answer: int, placed: list[Placed]
-    ) -> Question:
+        self, chat: Conversation, shown: Conversation, answer: int, placed: list[Placed], written: str
+    ) -> Question | None:
+        """`written` is the answer as the template has it. None if there is nothing to compare with."""
+        turn = shown.turns[answer]
+        openers = tuple(sorted(self.template.openers)) if self.template else ("</think>",)
+        given = shown.references or (turn.text,)
+        if turn.calls and self.template:
+            stop = next((stop for stop in self.template.stops if written.endswith(stop)), "")
+            ids, _ = self.tokens.encode([written.removesuffix(stop)])
+            given = (visible_text(self._tokenizer, ids, openers),)
+        references = tuple(kept for one in given if (kept := without_reasoning(one, openers)).strip())
+        if not references:
+            return None
         turns = chat.turns[:answer]
         placed = placed[: len(Conversation(turns).attachments)]
         if self.template is None:
@@ -266,8 +290,11 @@ class Encoder:
             text = self.template.render(self.template.messages(turns), chat, prompt=True)
         example, located = self._tokenise(text, [], placed)
         asked = next((turn.text for turn in reversed(shown.turns[:answer]) if turn.role == "user"), "")
-        references = shown.references or (_answer_text(shown.turns[answer]),)
-        return Question(example.ids, tuple(one.media for one, _, _ in located), asked, references)
+        thought = chat.turns[answer].reasoning or chat.turns[answer].text.rpartition("</think>")[0]
+        may_reason = self.template and self.template.reasons and not text.rstrip().endswith(openers)
+        reasoning = len(self.tokens.encode([thought])[0]) if thought or may_reason else None
+        media = tuple(one.media for one, _, _ in located)
+        return Question(example.ids, media, asked, references, openers, reasoning)
 
     def _cut(self, example: Encoded, located: list[tuple[Placed, int, int]], findings: Findings) -> Encoded:
         length = self.config.max_length
@@ -280,7 +307,3 @@ class Encoder:
         example.media = tuple(one.media for one in kept)
         example.patches = sum(one.patches for one in kept)
         return example
-
-
-def _answer_text(turn: Turn) -> str:
-    return turn.text.rpartition("</think>")[2].lstrip("\n") if "</think>" in turn.text else turn.text

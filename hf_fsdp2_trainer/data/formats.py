@@ -3,14 +3,17 @@
 import re
 from typing import Any
 
-from .attachments import attach
+from .attachments import attach, refuse_clip
 from .columns import Row
 from .conversation import Conversation, Document, Tokenised, Turn
 from .messages import add_content, link_calls, read_tools, read_turns
 from .types import IGNORE, BadRow
-from .values import as_text, check_nesting, is_blank, key_of, kind_of, structured
+from .values import PRINTED, as_text, check_nesting, is_blank, key_of, kind_of, structured
 
 _MESSAGES_IN_A_CELL = re.compile(r'\[\s*\{\s*"(role|content)"\s*:.*\}\s*\]\Z', re.DOTALL)
+_PRINTED_MESSAGES = re.compile(
+    r"""(?=\[?\{'\w+': ).*?'(role|from)': '(system|user|assistant|human|gpt)'""", re.DOTALL
+)
 
 
 def read_row(row: Row, *, system: str | None, sees: bool) -> Conversation | Document | Tokenised:
@@ -33,6 +36,8 @@ def read_row(row: Row, *, system: str | None, sees: bool) -> Conversation | Docu
     _add_columns(conversation, row, system)
     attach(conversation, "image", row.name("images"), row.get("images"), sees=sees)
     attach(conversation, "video", row.name("videos"), row.get("videos"), sees=sees)
+    if conversation.attachments:
+        refuse_clip(row.fields, "the row")
     link_calls(conversation.turns)
     for number, turn in enumerate(conversation.turns, 1):
         if (
@@ -89,6 +94,14 @@ def _pair(row: Row) -> Conversation:
     has_media = not is_blank(row.get("images")) or not is_blank(row.get("videos"))
     prompt = "" if has_media and row.get("prompt") == "" else _unboxed(row.need("prompt"))
     completion = _unboxed(row.need("completion"))
+    for column, value in (("prompt", prompt), ("completion", completion)):
+        if isinstance(value, str) and _PRINTED_MESSAGES.match(value):
+            raise BadRow(f'"{row.name(column)}" holds messages, but not as JSON. {PRINTED}')
+    if isinstance(prompt, list) and len(prompt) > 1 and not any(isinstance(one, dict) for one in prompt):
+        raise BadRow(
+            f'"{row.name("prompt")}" is a list of {len(prompt):,} texts. Give each prompt a row of its own, '
+            "or write a chat as messages."
+        )
     if isinstance(prompt, str) and _MESSAGES_IN_A_CELL.match(prompt):
         prompt = _unboxed(structured(prompt, f'"{row.name("prompt")}"'))
         if isinstance(completion, str) and _MESSAGES_IN_A_CELL.match(completion):
@@ -100,15 +113,32 @@ def _pair(row: Row) -> Conversation:
         before = [Turn("user", [])]
         add_content(before[0], prompt, f'"{row.name("prompt")}"')
     if _are_messages(completion):
-        after = read_turns(completion, row.name("completion"))
-        if after[: len(before)] == before:  # Some sets repeat the prompt in the completion.
-            after = after[len(before) :]
+        before, after = _without_repeat(before, read_turns(completion, row.name("completion")), row)
     else:
         answers = completion if isinstance(completion, list) else [completion]
         references = tuple(as_text(answer, f'"{row.name("completion")}"') for answer in answers)
         after = [Turn("assistant", [references[0]])]
     is_pair = isinstance(prompt, str) and bool(references)
     return Conversation(before + after, answers_from=len(before), references=references, is_pair=is_pair)
+
+
+def _without_repeat(before: list[Turn], after: list[Turn], row: Row) -> tuple[list[Turn], list[Turn]]:
+    """Some sets give the whole chat as the completion, with the prompt in it again."""
+    if after[: len(before)] == before:
+        return before, after[len(before) :]
+    if after[0].role not in ("system", "user") or before[-1].role != "user":
+        return before, after
+    system, asked = (before[:1], before[1:]) if before[0].role == "system" else ([], before)
+    wanted, given = ([(turn.role, turn.text.strip()) for turn in turns] for turns in (asked, after))
+    at = next((at for at in range(len(after)) if given[at : at + len(wanted)] == wanted), None)
+    if at is None or (system and after[0].role == "system" and given[0][1] != system[0].text.strip()):
+        raise BadRow(
+            f'"{row.name("completion")}" is a whole chat, and "{row.name("prompt")}" is not part of it. '
+            f"To learn the chat alone, set data.columns={{messages: {row.name('completion')}}}."
+        )
+    end = at + len(asked)
+    asked = asked if Conversation(asked).attachments else after[at:end]
+    return [*([] if after[0].role == "system" else system), *after[:at], *asked], after[end:]
 
 
 def _unboxed(value: Any) -> Any:

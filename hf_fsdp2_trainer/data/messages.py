@@ -5,6 +5,7 @@ import json
 import re
 from typing import Any
 
+from .attachments import attach_to_turn, refuse_clip
 from .conversation import Attachment, Call, Turn
 from .types import BadRow, MediaKind
 from .values import (
@@ -34,6 +35,14 @@ _MEDIA_PARTS: dict[str, MediaKind] = {
     "video_url": "video",
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_MEDIA_KEYS: dict[str, MediaKind] = {"videos": "video", "video": "video", "images": "image", "image": "image"}
+_WEIGHTS = ("weight", "loss_weight", "train", "training", "loss")
+_KEYS = {
+    *("role", "from", "content", "value", "text", "name", "tool_call_id", "tool_calls", "function_call"),
+    *("reasoning_content", "reasoning", "thinking", *_MEDIA_KEYS, *_WEIGHTS),
+}
+# Other trainers choose labels with these, and don't agree on what they mean.
+_MASKS = ("train_detail", "training_detail", "train_details", "mask", "masked", "loss_mask", "loss_scale")
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 
 
@@ -58,6 +67,7 @@ def read_turns(value: Any, column: str) -> list[Turn]:
                 and not turn.reasoning
             ):
                 turns[-1].calls += turn.calls
+                turns[-1].unused += turn.unused
                 continue
         turns.append(turn)
     return turns
@@ -93,11 +103,16 @@ def _add_extras(turn: Turn, fields: dict[str, Any], what: str) -> None:
         turn.name = as_text(name, f"the name of {what}")
     if not is_blank(call_id := fields.get("tool_call_id")):
         turn.call_id = as_text(call_id, f"the tool_call_id of {what}")
-    for key in ("images", "image"):
-        if not is_blank(images := fields.get(key)):
-            turn.parts[:0] = [
-                Attachment("image", one) for one in (images if isinstance(images, list) else [images])
-            ]
+    for key, kind in _MEDIA_KEYS.items():
+        if not is_blank(media := fields.get(key)):
+            attach_to_turn(turn, kind, key, media, what)
+    refuse_clip(fields, what)
+    turn.unused += tuple(key for key, value in fields.items() if key not in _KEYS and not is_blank(value))
+    if turn.role in ("assistant", "call") and (masks := [key for key in turn.unused if key in _MASKS]):
+        raise BadRow(
+            f'{what} has "{masks[0]}", which is not applied here. A turn is learned whole, or with '
+            '"weight": 0 not at all. Remove the key.'
+        )
 
 
 def _role(fields: dict[str, Any], what: str) -> str:
@@ -115,7 +130,7 @@ def _role(fields: dict[str, Any], what: str) -> str:
 
 
 def _is_learned(fields: dict[str, Any], what: str) -> bool:
-    weight = first_of(fields, "weight", "loss_weight", "train", "training", "loss")
+    weight = first_of(fields, *_WEIGHTS)
     if weight is None:
         return True
     spelled = str(weight).strip().lower()
@@ -158,7 +173,11 @@ def _add_part(turn: Turn, part: dict[str, Any], what: str) -> None:
         _add_text(turn, as_text(first_of(part, "text", "value", "content"), f"a text part of {what}"))
     elif kind in _MEDIA_PARTS:
         media = _MEDIA_PARTS[kind]
-        value = first_of(part, media, f"{media}_url", "url", "path", "base64", "bytes", "value")
+        keys = (media, f"{media}_url", "url", "path", "base64", "bytes", "value")
+        value = first_of(part, *keys)
+        for fields in (part, value):
+            refuse_clip(fields, f"a part of {what}")
+        turn.unused += tuple(key for key in part if key not in (*keys, "type") and not is_blank(part[key]))
         if isinstance(value, dict) and value.get("url"):
             value = value["url"]
         turn.parts.append(Attachment(media, None if is_blank(value) else value))

@@ -166,7 +166,8 @@ class DatasetRows(PythonRows):
         from .readers.arrow_rows import BATCH_ROWS, rows_of
 
         # As Arrow, so that images stay encoded.
-        for index, row in enumerate(rows_of(self.source.with_format("arrow").iter(BATCH_ROWS))):
+        batches = self.source.with_format("arrow").iter(BATCH_ROWS)
+        for index, row in enumerate(rows_of(batches, self.source.features.to_dict())):
             yield RawRow(0, index, row)
 
 

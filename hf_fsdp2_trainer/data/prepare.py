@@ -28,6 +28,22 @@ class Prepared:
     reports: dict[str, list[Report]] = field(default_factory=dict)
     """For each source, under `train` or `eval`."""
 
+    @property
+    def stop_ids(self) -> list[int]:
+        """The tokens that end the learned turns, at which generation has to stop."""
+        reports = [report for own in self.reports.values() for report in own]
+        return sorted({int(number) for report in reports for number in report.with_prefix("stop:")})
+
+    def check_lengths(self, config: DataConfig) -> None:
+        """Training takes no example that is longer than a forward pass."""
+        for examples in (self.train, self.eval):
+            if examples and (longest := int(examples.lengths.max())) > config.token_budget:
+                raise UserError(
+                    f"{examples[int(examples.lengths.argmax())].where}: the example has {longest} tokens, "
+                    f"and data.micro_batch_tokens allows {config.token_budget} in a forward pass.\n"
+                    "Raise data.micro_batch_tokens, or lower data.max_length to cut such examples."
+                )
+
 
 def prepare_data(
     config: DataConfig,

@@ -86,7 +86,7 @@ class _Finder:
             return self._folder(found[0])
         if extra := [key for key in ("name", "data_files", "data_dir", "revision") if key in self.spec]:
             raise UserError(f"{self.setting}: {extra[0]} has no meaning for the file {self.path}. Remove it.")
-        return self._files(found)
+        return self._files(self._of_split(found, _common(found)) if self.split and len(found) > 1 else found)
 
     def _locate(self, pattern: str) -> list[Path]:
         for place in self.places:
@@ -141,6 +141,10 @@ class _Finder:
             if not (found := self._locate(pattern)):
                 raise self._missing(pattern)
             paths += found
+        # `datasets` calls any listed files "train", so their names count only where they differ.
+        is_named = isinstance(self.spec["data_files"], Mapping)
+        if self.split and not is_named and len(self._by_split(paths, _common(paths))) > 1:
+            paths = self._of_split(paths, _common(paths))
         return self._files(paths, self.path)
 
     def _choose_split(self, present: list[str]) -> str:
@@ -175,18 +179,25 @@ class _Finder:
             )
         return self._files(self._of_split(paths, folder))
 
-    def _of_split(self, paths: list[Path], folder: Path) -> list[Path]:
-        """A folder that holds train and test files must not have both trained on."""
+    def _by_split(self, paths: list[Path], folder: Path) -> dict[str, list[Path]]:
         names = {word for words in _SPLIT_WORDS.values() for word in words}
         names |= set(_split_names(self.split or ""))
         splits: dict[str, list[Path]] = {}
         for path in paths:
             for name in sorted(names):
-                if re.search(
-                    rf"(?<![a-z]){re.escape(name.lower())}(?![a-z])", str(path.relative_to(folder)).lower()
-                ):
+                if _full_split_name(name, os.path.relpath(path, folder)):
                     splits.setdefault(name, []).append(path)
-        if not splits:
+        return splits
+
+    def _of_split(self, paths: list[Path], folder: Path) -> list[Path]:
+        """A folder that holds train and test files must not have both trained on."""
+        if not (splits := self._by_split(paths, folder)):
+            wanted = next(iter(_split_names(self.split or "")), "train")
+            if wanted != "train" and not _full_split_name(wanted, folder.name):
+                raise UserError(
+                    f'{self.setting}: no file of {self.path} is named for the split "{wanted}". '
+                    'Leave the split out, or slice all the files, as in "train[:10%]".'
+                )
             return paths
         named = {path for files in splits.values() for path in files}
         if not self.split and (stray := [path for path in paths if path not in named]):
@@ -195,7 +206,18 @@ class _Finder:
                 f"some are not ({stray[0].name}). Choose with a split, or a glob such as "
                 f"{folder / '*'}{stray[0].suffix}."
             )
-        return splits[self._choose_split(list(splits))]
+        chosen = self._choose_split(list(splits))
+        kinds: dict[str, list[Path]] = {}
+        for path in splits[chosen]:
+            kinds.setdefault(_full_split_name(chosen, os.path.relpath(path, folder)), []).append(path)
+        if self.split and chosen.lower() in kinds:
+            return kinds[chosen.lower()]
+        if len(kinds) > 1:
+            raise UserError(
+                f'{self.setting}: {self.path} has several splits like "{chosen}": {", ".join(kinds)}. '
+                f"Choose one: {{path: {self.path}, split: NAME}}. A glob with no split takes all its files."
+            )
+        return splits[chosen]
 
     def _loaded(self, path: str) -> Origin:
         import datasets
@@ -226,6 +248,16 @@ class _Finder:
 
 def _split_names(split: str) -> list[str]:
     return [name for part in split.split("+") if (name := part.partition("[")[0].strip())]
+
+
+def _full_split_name(name: str, path: str) -> str:
+    """`train_sft` for `train` in `data/train_sft-0.parquet`. Empty if the path does not have the name."""
+    found = re.search(rf"(?<![a-z]){re.escape(name.lower())}(?![a-z])(?:_[a-z]+)*", path.lower())
+    return found[0] if found else ""
+
+
+def _common(paths: list[Path]) -> Path:
+    return Path(os.path.commonpath([os.path.abspath(path.parent) for path in paths]))
 
 
 def _walk(folder: Path) -> list[Path]:

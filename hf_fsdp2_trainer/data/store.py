@@ -102,6 +102,8 @@ def _pack(example: "Encoded", root: Path) -> bytes:
             len(question.media),
             question.text,
             question.references,
+            question.openers,
+            question.reasoning_tokens,
         ]
     return json.dumps(head).encode() + b"\n" + blobs
 
@@ -200,11 +202,13 @@ class StoredExamples:
         head, media = _unpack(part, arrays, entry)
         if "question" not in head:
             return None
-        shared, rest, count, question, references = head["question"]
+        shared, rest, count, question, references, openers, reasoning = head["question"]
         ids = np.concatenate(
             [arrays["ids"][entry["start"] : entry["start"] + shared], np.array(rest, np.int64)]
         )
-        return Prompt(ids, media[:count], _where(part, entry), question, tuple(references))
+        return Prompt(
+            ids, media[:count], _where(part, entry), question, tuple(references), tuple(openers), reasoning
+        )
 
 
 def _where(part: Part, entry: Any) -> str:

@@ -1,5 +1,6 @@
 """A chat template, and what sample chats show about how it wants its messages and ends its turns."""
 
+import datetime
 import itertools
 import json
 import re
@@ -12,6 +13,8 @@ from .types import BadRow, MediaKind
 from .values import shared_length
 
 OFFER = "Set model.chat_template to a template that takes it."
+TODAY = datetime.datetime(2024, 7, 26)
+"""For templates that write the date: a resume needs the same tokens. Llama 3.1 always writes this one."""
 
 Message = dict[str, Any]
 _RESERVED = {"messages", "tools", "conversations", "chat_template", "add_generation_prompt", "documents"}
@@ -43,13 +46,23 @@ def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     return re.compile(branch(words) if words else "(?!)")
 
 
+def with_fixed_date(source: str) -> str:
+    """A macro takes the place of `strftime_now`, as transformers hands a template no function of ours."""
+    if "strftime_now" not in source:
+        return source
+    codes = [f"%{code}" for code in (*"aAbBcCdDeFfGgHhIjklmMpRSTuUVwWxXyYzZ", "-d", "-m", "-H", "-I", "-j")]
+    filters = "".join(f"|replace({code!r}, {TODAY.strftime(code)!r})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source
+
+
 class Template:
     def __init__(self, source: str | dict[str, str], variables: dict[str, Any], added: Iterable[str]) -> None:
         """`variables` are the likes of `eos_token`, and `added` the tokenizer's whole-word tokens."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
         self._render_jinja = render_jinja_template
-        self._sources = source if isinstance(source, dict) else {"default": source}
+        sources = source if isinstance(source, dict) else {"default": source}
+        self._sources = {name: with_fixed_date(text) for name, text in sources.items()}
         if "default" not in self._sources:
             names = ", ".join(self._sources)
             raise UserError(f"The model has several chat templates ({names}) and no default. {OFFER}")
@@ -62,6 +75,11 @@ class Template:
         self._ignores_prompt = False
         self.stops: set[str] = set()
         """What can end an assistant's turn."""
+        self.inner_stops: set[str] = set()
+        """Those that end only earlier turns. gpt-oss's also ends its reasoning, so generation must go on."""
+        self.openers = {"</think>"}
+        """What the model writes before the answer itself, after any reasoning."""
+        self.reasons = "</think>" in self._sources["default"]
         self.closers: dict[bool, str] = {}
         """What to add after a last turn, without and with tool calls, that the template leaves open."""
         self.only_last_turn_ends = False
@@ -70,6 +88,7 @@ class Template:
         self.warning: str | None = None
         self._study_turns()
         self._study_calls()
+        self._study_reasoning()
         self.stop = any_of(self.stops)
 
     def messages(
@@ -180,6 +199,7 @@ class Template:
             self.stops = {eos if eos and eos in ending else ending[-1]}
         elif at_end and in_middle and last.startswith(at_end[0]):
             self.stops = {in_middle[0], at_end[0]}  # The last turn has an end token of its own.
+            self.inner_stops = self.stops - {at_end[0]}
         elif in_middle and not last.strip():
             self.stops = {in_middle[0]}  # The model ends its turn by starting the next one.
             self.closers[False] = in_middle[0]
@@ -225,6 +245,21 @@ class Template:
             self.stops.add(self.closers[True])
         elif at_end:
             self.stops.add(at_end[-1])
+
+    def _study_reasoning(self) -> None:
+        asked = [Turn("user", ["Qx1"])]
+        try:
+            prompt = self._sample(asked, prompt=True)
+            plain = self._sample([*asked, Turn("assistant", ["Ax1"])])
+            reasoned = self._sample([*asked, Turn("assistant", ["Ax1"], reasoning="Tx1")])
+        except BadRow:
+            return
+        found = [plain[len(prompt) :].partition("Ax1")[0]] if plain.startswith(prompt) else []
+        if "Ax1" in reasoned.partition("Tx1")[2]:
+            self.reasons = True
+            found.append(_between(reasoned, "Tx1", "Ax1"))
+        # Only markup: plain words could be part of an answer.
+        self.openers |= {text.strip() for text in found if self._added.search(text) or "</" in text}
 
 
 class Rejected(BadRow):

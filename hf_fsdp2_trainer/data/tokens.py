@@ -65,6 +65,10 @@ class Tokens:
         self.bos: int | None = bos if tokenizer.encode("a")[:1] == [bos] else None
         """The token that the tokenizer puts before plain text, if it does."""
 
+    def id_of(self, token: str) -> int | None:
+        """For a special or guarded token."""
+        return self._ids.get(token)
+
     def is_spelled_in(self, text: str) -> bool:
         return self._pattern.search(text) is not None
 

@@ -49,7 +49,11 @@ class Prompt:
     question: str
     """The last user turn."""
     references: tuple[str, ...]
-    """Every answer that the row accepts."""
+    """Every answer that the row accepts, without its reasoning."""
+    openers: tuple[str, ...] = ()
+    """What the model writes between its reasoning and its answer, such as `</think>`."""
+    reasoning_tokens: int | None = None
+    """The length of the row's own reasoning. None if the model is not expected to reason."""
 
 
 class MediaCodec(Protocol):

@@ -18,10 +18,17 @@ MAX_TURNS = 10_000
 
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters."
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels."
+PRINTED = "This is how Python prints a list, as `to_csv` does. Save the data with `to_json` or `to_parquet`."
 
 
 class Spelled(float):
     """A number that remembers its spelling, so that the answer 1.50 is not learned as 1.5."""
+
+    text: str
+
+
+class Named(int):
+    """The index of a `datasets.ClassLabel`, which is learned as its name."""
 
     text: str
 
@@ -67,8 +74,9 @@ def parse_json(text: str, what: str) -> Any:
     except json.JSONDecodeError as error:
         problem = error.msg.removesuffix(" at")
         near = excerpt(text[max(error.pos - 20, 0) : error.pos + 20])
+        hint = f" {PRINTED}" if text.startswith(("[{'", "['")) else ""
         raise BadRow(
-            f"{what} is not valid JSON: {problem} at character {error.pos + 1}, near {near}."
+            f"{what} is not valid JSON: {problem} at character {error.pos + 1}, near {near}.{hint}"
         ) from None
     except BadRow:
         raise
@@ -124,7 +132,7 @@ def first_of(fields: dict[str, Any], *keys: str) -> Any:
 def as_text(value: Any, what: str) -> str:
     if isinstance(value, str):
         return value
-    if isinstance(value, Spelled):
+    if isinstance(value, (Spelled, Named)):
         return value.text
     if isinstance(value, bool):
         return json.dumps(value)

@@ -77,3 +77,9 @@ def test_prepare_fills_the_cache_and_inspect_needs_no_weights(tmp_path, monkeypa
     assert inspect.run(loaded) == 0
     with pytest.raises(UserError, match="no weights"):
         prepare.run(loaded)
+
+
+@pytest.mark.parametrize("command", [inspect, prepare])
+def test_an_example_over_the_micro_batch_fails_as_training_would(command, model, tmp_path):
+    with pytest.raises(UserError, match="micro_batch_tokens allows 8 in a forward pass"):
+        command.run(recipe(tmp_path, model, chats(2), "data.micro_batch_tokens=8"))

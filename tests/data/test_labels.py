@@ -1,5 +1,6 @@
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -12,7 +13,7 @@ from hf_fsdp2_trainer.data.columns import Row
 from hf_fsdp2_trainer.data.formats import read_row
 from hf_fsdp2_trainer.data.labels import Labeller
 from hf_fsdp2_trainer.data.layouts import QuickLabeller
-from hf_fsdp2_trainer.data.template import Template
+from hf_fsdp2_trainer.data.template import TODAY, Template, with_fixed_date
 from hf_fsdp2_trainer.data.types import BadRow
 from tests.data.support import (
     TOKENIZER,
@@ -86,7 +87,7 @@ def test_real_templates_are_labelled_as_their_training_twins_are(name):
         (text,), (spans,) = render_jinja_template(
             [template.messages(chat.turns)],
             tools=chat.tools or None,
-            chat_template=twin.read_text(),
+            chat_template=with_fixed_date(twin.read_text()),
             return_assistant_tokens_mask=True,
             **VARIABLES,
         )
@@ -98,7 +99,8 @@ def test_real_templates_are_labelled_as_their_training_twins_are(name):
 @pytest.mark.parametrize(
     "name", ["qwen3", "qwen3_training", "llama3_1", "gptoss", "mistral", "phi3", "gemma3"]
 )
-def test_tokens_are_those_of_apply_chat_template(name):
+def test_tokens_are_those_of_apply_chat_template(name, monkeypatch):
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: TODAY))
     tokenizer = tokenizer_for(name)
     (example,) = prepare([{"messages": TWO_TURNS}], tokenizer).train
     assert example.input_ids.tolist() == tokenizer.apply_chat_template(TWO_TURNS)["input_ids"]

@@ -16,7 +16,7 @@ from hf_fsdp2_trainer.models.families import make_codec
 from tests.data.support import assistant, learned, prepare, refusal, text_of, tokens_of, user
 from tests.ranks import run_ranks
 from tests.tiny import write_jsonl
-from tests.tiny_vision import FAMILIES, config_and_processor, mixed_rows, picture, row
+from tests.tiny_vision import FAMILIES, config_and_processor, mixed_rows, picture, row, write_video
 
 
 def vision(family="qwen2_vl"):
@@ -181,3 +181,27 @@ def test_downloads_reach_a_node_that_has_its_own_cache(image, tmp_path):
         server.shutdown()
     for rank, path in enumerate(paths):
         assert path.is_relative_to(tmp_path / str(rank)) and path.read_bytes() == image.read_bytes()
+
+
+def test_a_messages_own_images_and_videos(image, tmp_path):
+    video = str(tmp_path / "a.mp4")
+    write_video(video)
+    for kind, path in (("image", str(image)), ("video", video)):
+        for text in ("What?", f"<{kind}>What?", f"What is <{kind}> of?"):
+            own = seen([{"messages": [user(text) | {f"{kind}s": [path]}, assistant("14")]}]).train
+            column = seen([{"messages": [user(text), assistant("14")], f"{kind}s": [path]}]).train
+            assert tokens_of(own) == tokens_of(column) and [media.kind for media in own[0].media] == [kind]
+
+
+@pytest.mark.parametrize(
+    ("message", "columns", "words"),
+    [
+        (user("<video>Q"), {}, 'the text has 1 <video> marker but the row has no "videos"'),
+        (user("<image><image>Q") | {"images": ["a.png"]}, {}, '2 <image> markers but its "images" lists 1'),
+        (user([{"type": "video", "video": "a.mp4", "video_start": 0, "video_end": 1}]), {}, "shown whole"),
+        (user("Q"), {"videos": [{"path": "a.mp4", "video_start": 2}]}, "shown whole"),
+        (user("Q"), {"video": "a.mp4", "video_end": 2}, "shown whole"),
+    ],
+)
+def test_media_that_would_be_shown_otherwise_than_the_row_says(message, columns, words):
+    assert words in refused([{"messages": [message, assistant("A")], **columns}])

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...errors import UserError
+from ..values import Named
 
 BATCH_ROWS = 128  # Few, because a row can hold images.
 
@@ -16,7 +17,7 @@ BATCH_ROWS = 128  # Few, because a row can hold images.
 def read_parquet(path: Path) -> Iterator[dict[str, Any]]:
     try:
         with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            yield from rows_of(file.iter_batches(BATCH_ROWS, use_threads=False))
+            yield from rows_of(file.iter_batches(BATCH_ROWS, use_threads=False), _features(file.schema_arrow))
     except pa.ArrowException as error:
         raise UserError(f"this is not a whole Parquet file ({error})") from None
 
@@ -27,17 +28,56 @@ def read_arrow(path: Path) -> Iterator[dict[str, Any]]:
             is_stream = file.read(6) != b"ARROW1"
             file.seek(0)
             if is_stream:
-                yield from rows_of(pa.ipc.open_stream(file))
+                stream = pa.ipc.open_stream(file)
+                yield from rows_of(stream, _features(stream.schema))
             else:
                 reader = pa.ipc.open_file(file)
-                yield from rows_of(map(reader.get_batch, range(reader.num_record_batches)))
+                yield from rows_of(
+                    map(reader.get_batch, range(reader.num_record_batches)), _features(reader.schema)
+                )
     except pa.ArrowException as error:
         raise UserError(f"this is not a whole Arrow file ({error})") from None
 
 
-def rows_of(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
+def _features(schema: Any) -> dict[str, Any]:
+    """What `datasets` notes of the columns in the files that it writes."""
+    try:
+        return dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
+    except (TypeError, KeyError, ValueError):
+        return {}
+
+
+def _namer(feature: Any) -> Callable[[Any], Any] | None:
+    """For a `ClassLabel` or a list of them."""
+    if isinstance(feature, list) and feature:
+        feature = {"feature": feature[0]}
+    if not isinstance(feature, dict):
+        return None
+    if each := _namer(feature.get("feature")):
+        return lambda value: [each(item) for item in value] if isinstance(value, list) else value
+    if feature.get("_type") != "ClassLabel" or not (names := feature.get("names")):
+        return None
+
+    def named(index: Any) -> Any:
+        if not isinstance(index, int):
+            return index
+        if not 0 <= index < len(names):  # -1 marks a row that has no label.
+            return None
+        label = Named(index)
+        label.text = str(names[index])
+        return label
+
+    return named
+
+
+def rows_of(batches: Iterable[Any], features: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    namers = {name: namer for name, feature in features.items() if (namer := _namer(feature))}
     for batch in batches:
-        menders = {field.name: mend for field in batch.schema if (mend := _mender(field.type))}
+        menders = {
+            field.name: mend
+            for field in batch.schema
+            if (mend := namers.get(field.name) or _mender(field.type))
+        }
         for start in range(0, batch.num_rows, BATCH_ROWS):
             for row in batch.slice(start, BATCH_ROWS).to_pylist():
                 for name, mend in menders.items():

@@ -48,7 +48,7 @@ def read_csv(
     if twice := next((key for key in keys if key in known and keys.count(key) > 1), None):
         raise UserError(f', line {header.last_line}: two columns are named "{twice}". Rename one.')
     with open_text(path, encoding) as file:
-        lines = itertools.islice(_lines(file), header.last_line, None)
+        lines, again = itertools.tee(itertools.islice(_lines(file), header.last_line, None))
         reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.padded, strict=True)
         while True:
             line = header.last_line + reader.line_num + 1
@@ -62,11 +62,25 @@ def read_csv(
                     raise UserError(
                         f", line {line}: a quote opens here and is not closed. {_QUOTING}"
                     ) from None
+                next(again, None)
                 yield line, BadRow(f"the row's quotes don't pair up ({error}). {_QUOTING}")
                 continue
+            own = list(itertools.islice(again, header.last_line + reader.line_num + 1 - line))
+            if header.separator == "\t" and _are_rows(own, len(names)):
+                raise UserError(
+                    f", line {line}: a quote opens here and closes on line {line + len(own) - 1}, but the "
+                    f"lines look like rows of their own. {_QUOTING} "
+                    "If they are one row, save the data as CSV or JSON."
+                )
             is_header_again = len(cells) == len(keys) > 1 and [key_of(_name(cell)) for cell in cells] == keys
             if any(cell.strip(" \t\x1a") for cell in cells) and not is_header_again:
                 yield line, _row(names, cells)
+
+
+def _are_rows(lines: list[str], width: int) -> bool:
+    """Many programs write TSV with no quoting, so a cell that starts with a quote can swallow rows."""
+    rows = [line.split("\t") for line in lines if line.strip()]
+    return width > 1 and len(rows) > 1 and all(len(cells) == width and cells[0].strip() for cells in rows)
 
 
 def _lines(file: IO[str]) -> Iterator[str]:

@@ -20,6 +20,7 @@ COMPRESSIONS = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 DOCUMENT_CHARACTERS = 2**20
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_CONTROL = bytes(set(range(32)) - set(b"\t\n\r\f\x1a\x1b"))
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV UTF-8",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV UTF-8",
@@ -78,19 +79,32 @@ def _encoding_of(head: bytes) -> str | None:
         return "utf-16"
     if head.startswith(codecs.BOM_UTF8):
         return "utf-8-sig"
+    if len(head) >= 4:
+        for name, top, plane in (("utf-32-le", 3, 2), ("utf-32-be", 0, 1)):
+            if not any(head[top::4]) and max(head[plane::4]) <= 2:
+                return name
     if head[1:4:2] == b"\0\0":
         return "utf-16-le"
     return "utf-16-be" if head[0:4:2] == b"\0\0" else None
 
 
+def _utf16_of(head: bytes) -> str | None:
+    """In most alphabets, and in any space, every other byte of UTF-16 would be a control character."""
+    controls = len(head) - len(head.translate(None, _CONTROL))
+    even, odd = (sum(byte < 32 for byte in half) for half in (head[::2], head[1::2]))
+    if controls < max(2, len(head) / 40) or max(even, odd) < 2 * min(even, odd):
+        return None
+    return "utf-16-le" if odd > even else "utf-16-be"
+
+
 def open_text(path: Path, encoding: str | None) -> IO[str]:
     """Every kind of line end reads as "\\n". Bytes that don't decode are left for `undecoded` to find."""
     with _open_bytes(path) as file:
-        head = file.read(32)
+        head = file.read(4096)
     for magic, what in _NOT_TEXT.items():
         if head.startswith(magic):
             raise UserError(f"this is {what}.")
-    encoding = _encoding_of(head) or encoding or "utf-8"
+    encoding = _encoding_of(head) or encoding or _utf16_of(head) or "utf-8"
     return io.TextIOWrapper(_open_bytes(path), encoding=encoding, errors="surrogateescape")
 
 
