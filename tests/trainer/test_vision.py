@@ -6,7 +6,7 @@ import datasets
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from safetensors import safe_open
+from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback, TrainingArguments
 
 from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ModelConfig, ShardingConfig, cli, ranks
@@ -216,7 +216,7 @@ def test_the_result_loads_plainly_with_the_trained_logits_and_limits(family, mod
         model(**stock_inputs(AutoProcessor.from_pretrained(out), rows["images"])).logits, logits
     )
     names = [
-        {key for file in place.glob("*.safetensors") for key in safe_open(file, "pt").keys()}
+        {key for file in place.glob("*.safetensors") for key in load_file(file)}
         for place in (out, models[family])
     ]
     assert names[0] == names[1]
