@@ -45,6 +45,10 @@ def export_folder(source: Path, out: Path, *, merge: bool, dtype: torch.dtype | 
         raise UserError(
             f"{out} holds a model or a checkpoint that the export would replace. Name a new folder."
         )
+    if RunFolder(out).is_ours():
+        raise UserError(
+            f"{out} is a run's output folder, and the export would replace its result. Name a new one."
+        )
     if (source / ADAPTER_CONFIG).is_file():
         return _from_adapter(source, out, merge, dtype)
     if not source.is_dir():

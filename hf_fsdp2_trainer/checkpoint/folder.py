@@ -61,10 +61,14 @@ class RunFolder:
                 self._lock.release()
                 self._lock = None
 
+    def is_ours(self) -> bool:
+        """Whether a run of this trainer has written here."""
+        manifests = (self.checkpoint(step) / MANIFEST for step in self.steps())
+        return (self.path / _RECORD).exists() or any(each.exists() for each in manifests)
+
     def _claim(self) -> str:
         folders = [self.checkpoint(step) for step in self.steps()]
-        ours = (self.path / _RECORD).exists() or any((each / MANIFEST).exists() for each in folders)
-        if not ours and (holds_model(self.path) or any(map(is_stock_checkpoint, folders))):
+        if not self.is_ours() and (holds_model(self.path) or any(map(is_stock_checkpoint, folders))):
             raise UserError(
                 f"{self.path} holds a model that no run of this trainer wrote, and the result would replace "
                 "it.\nChoose another training.output_dir, or empty this one."

@@ -88,6 +88,8 @@ class Checkpoint:
             ranks.together(check)
         except PermissionError as error:
             raise UserError(f"{error.filename} can't be read: {error.strerror}.") from None
+        except OSError as error:
+            raise self._damaged(f"reading it fails ({error.strerror})") from None
 
     @cached_property
     def run(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from ..errors import UserError
 from ..models.names import plain_name
 from ..models.source import Source
 from ..sharding import nf4
+from . import activity
 from .keys import Conversion, adapter_keys
 from .shards import distinct, local, model_tensors, receive, send, span
 from .tensors import Stored, held
@@ -23,6 +24,7 @@ __all__ = ["assign", "fetch_weights", "load_adapter", "load_from_rank0", "load_p
 
 def assign(param: torch.Tensor, rows: torch.Tensor) -> None:
     """Write this rank's rows of a parameter or buffer. `rows` is on the host, in the file's type."""
+    activity.note()
     if nf4.is_packed(param):
         nf4.fill(local(param), rows)
     else:
@@ -108,7 +110,8 @@ def load_pretrained(model: nn.Module, source: Source, *, skip: Collection[str] =
     targets = Targets(model, skip=skip)
     if not targets.tensors:
         return
-    ranks.on_main(lambda: fetch_weights(source))
+    with activity.paused():
+        ranks.on_main(lambda: fetch_weights(source))
 
     def find() -> dict[str, Stored]:
         conversion = Conversion(model, open_weights(source.folder))

@@ -3,7 +3,9 @@
 Rows travel between hosts, point to point. That takes no device memory, and works with CPU offload.
 """
 
+import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -13,9 +15,13 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Shard
 
 from .. import ranks
+from . import activity
 from .tensors import Stored, held, joined
 
 T = TypeVar("T")
+
+_DONE, _BUSY = -1, -2
+_BUSY_SECONDS = 1.0
 
 
 def model_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -82,9 +88,17 @@ def lend_to_main(tensors: Mapping[str, torch.Tensor], work: Callable[[dict[str, 
     shards = list(distinct(tensors).values())
     spans = ranks.gather([span(shard) if replica(shard)[0] == 0 else (0, 0) for shard in shards])
     if ranks.rank() != 0:
-        while (request := receive((3,), torch.int64, 0).tolist())[0] >= 0:
+        while (request := receive((3,), torch.int64, 0).tolist())[0] != _DONE:
             index, start, stop = request
-            send(local(shards[index])[start:stop], 0)
+            activity.note()
+            if index != _BUSY:
+                send(local(shards[index])[start:stop], 0)
+
+    def tell_all(word: int) -> None:
+        for other in range(1, len(spans)):
+            send(torch.tensor([word, 0, 0]), other)
+
+    told = time.monotonic()
 
     def piece(index: int, owner: int, count: int) -> Stored:
         shard = shards[index]
@@ -99,14 +113,22 @@ def lend_to_main(tensors: Mapping[str, torch.Tensor], work: Callable[[dict[str, 
 
     def whole(index: int) -> Stored:
         owned = [(owner, *theirs[index]) for owner, theirs in enumerate(spans)]
-        return joined([(a, piece(index, owner, b - a)) for owner, a, b in owned if b > a or owner == 0])
+        stored = joined([(a, piece(index, owner, b - a)) for owner, a, b in owned if b > a or owner == 0])
+
+        def read(start: int, stop: int) -> torch.Tensor:
+            nonlocal told
+            if time.monotonic() - told > _BUSY_SECONDS:  # a replica is never asked for rows
+                tell_all(_BUSY)
+                told = time.monotonic()
+            return stored.read(start, stop)
+
+        return replace(stored, read=read)
 
     def borrow() -> T:
         try:
             stored = {id(shard): whole(index) for index, shard in enumerate(shards)}
             return work({name: stored[id(tensor)] for name, tensor in tensors.items()})
         finally:
-            for other in range(1, len(spans)):
-                send(torch.tensor([-1, 0, 0]), other)
+            tell_all(_DONE)
 
     return ranks.on_main(borrow)

@@ -13,6 +13,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 
 from ..errors import UserError
+from . import activity
 
 BLOCK_BYTES = 32 * 2**20
 
@@ -157,6 +158,7 @@ def open_safetensors(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
                 )
                 if file.readinto(as_bytes(rows)) != rows.nbytes:
                     raise UserError(f"{path} ends in the middle of {name}.")
+            activity.note()
             return rows
 
         return Stored(shape, dtype, read)
@@ -197,6 +199,7 @@ def write_file(path: Path, chunks: Iterator[Any] | Sequence[bytes]) -> dict[str,
         for chunk in chunks:
             digest.update(chunk)
             file.write(chunk)
+            activity.note()
         file.flush()
         os.fsync(file.fileno())
         return {"size": file.tell(), "xxh3_64": digest.hexdigest()}
@@ -207,6 +210,7 @@ def checksum(path: Path) -> str:
     with path.open("rb", buffering=0) as file:
         while count := file.readinto(buffer):
             digest.update(buffer[:count])
+            activity.note()
     return digest.hexdigest()
 
 

@@ -8,13 +8,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import ranks
-from ..checkpoint import contents, identity, state, trackers
+from ..checkpoint import activity, contents, identity, state, trackers
 from ..checkpoint.export import has_result
 from ..checkpoint.folder import RunFolder
 from ..checkpoint.format import Checkpoint
 from ..checkpoint.saving import Saver
+from ..checkpoint.weights import fetch_weights
 from ..console import say
 from ..errors import Stopped, UserError
+from ..models.names import unwrap
 from .saving import Saving
 from .stopping import StopRequest
 
@@ -55,7 +57,7 @@ class Checkpointing(Saving):
                 identity.refuse_other_run(record["run"], self._run, where, self.args, checkpoint=last)
                 say(f"This run is finished. Its result is in {where}.")
                 return False
-            checkpoint = self._folder.newest() if repeated else None
+            checkpoint = self._newest() if repeated else None
             if name is not None and (checkpoint is None or not identity.is_same(checkpoint.run, self._run)):
                 checkpoint, repeated = self._find_named(name, self._folder), False
             self._named, self._start = not repeated, (checkpoint, name)
@@ -94,12 +96,16 @@ class Checkpointing(Saving):
             with trackers.continued(checkpoint.state["trackers"] if checkpoint else {}):
                 return super().train(checkpoint and str(checkpoint.folder), trial, *args, **kwargs)
 
+    def _newest(self) -> Checkpoint | None:
+        with self._reading():
+            return self._folder.newest()
+
     def _pick(self, wanted: Any) -> tuple[Checkpoint | None, str | None]:
         wanted = self.args.resume_from_checkpoint if wanted is None else wanted
         self._named = bool(wanted) and wanted is not True
         if self._named:
             return self._find_named(wanted, self._folder), str(wanted)
-        checkpoint = self._folder.newest() if wanted else None
+        checkpoint = self._newest() if wanted else None
         if wanted and checkpoint is None:
             raise UserError(f"resume_from_checkpoint: {self._folder.path} holds no checkpoint.")
         return checkpoint, None
@@ -109,6 +115,7 @@ class Checkpointing(Saving):
         self._saved_step = self._seen_step = self.state.global_step
         self._saved_at, self._stopping, self._save_is_due = time.monotonic(), 0, False
         self._steps_per_epoch = args[1]
+        self._know_base_weights()
         sizes = contents.estimated_bytes(self.model, self._base_of_run(), self.args)
 
         def begin() -> None:
@@ -122,6 +129,20 @@ class Checkpointing(Saving):
         ranks.on_main(begin)
         return position
 
+    def _know_base_weights(self) -> None:
+        """What a checkpoint may leave out, and its fingerprint of the model, go by the source's files."""
+        source, model = self.sharded.source, self._run["model"]
+
+        def look() -> str | None:
+            given = self.sharded.given  # None once the weights are loaded
+            if given is not None and any(name not in given for name, _ in self.model.named_parameters()):
+                fetch_weights(source)
+            return identity.describe_model(self.model, source)["fingerprint"]
+
+        if source is not None and model["fingerprint"] is None:
+            earlier = self._resumed and self._resumed.run["model"]["fingerprint"]
+            model["fingerprint"] = ranks.on_main(look) or earlier
+
     def _saves_to_come(self) -> int:
         steps, strategy = self.state.max_steps - self.state.global_step, self.args.save_strategy
         if strategy == "no" or steps <= 0:
@@ -131,7 +152,8 @@ class Checkpointing(Saving):
 
     def _run_epoch(self, **kwargs: Any) -> None:
         self._epoch_is_over = False
-        with self._watchdog.watching(self.model):
+        # PEFT's `generate` goes straight to the model inside.
+        with self._watchdog.watching(self._whereabouts, self.model, unwrap(self.model)):
             super()._run_epoch(**kwargs)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
@@ -144,7 +166,7 @@ class Checkpointing(Saving):
         number, by_clock, failed, asked = ranks.largest(
             [self._stop.signal, late, self._saver.failed, control.should_save]
         )
-        self._watchdog.progress()
+        activity.note()
         if failed:
             self._finish_save()
         if (
@@ -182,5 +204,8 @@ class Checkpointing(Saving):
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self.state.global_step != self._saved_step or not self.is_in_train:
-            with self._holding(trial), self._watchdog.paused():
+            with (
+                self._holding(trial),
+                self._watchdog.watching(lambda: f"in the save after step {self.state.global_step}"),
+            ):
                 self._start_save()

@@ -13,6 +13,7 @@ from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 
 from .. import cache_pytree, ranks, runtime
 from ..assembly import Use, assemble
+from ..checkpoint.revision import at_runs_revision
 from ..data.config import DataConfig
 from ..errors import Failure, UserError
 from ..models.build import load_config
@@ -96,7 +97,7 @@ class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
             model = super().call_model_init()
         if isinstance(model, str | os.PathLike):
             model = ModelConfig(os.fspath(model))
-        source = locate(model) if isinstance(model, ModelConfig) else None
+        source = locate(at_runs_revision(model, args)) if isinstance(model, ModelConfig) else None
         self._learning_rates = model.learning_rates if source else {}
         self.tuned = None
         if data is not None:
@@ -224,7 +225,7 @@ class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Write a Hugging Face folder, or a PEFT adapter. Call it on every rank."""
-        with self._running():
+        with self._running(), self._watchdog.watching(lambda: "while writing the model"):
             processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
             self.sharded.save(output_dir or self.args.output_dir, processor)
         if self.args.push_to_hub and not _internal_call:

@@ -1,6 +1,7 @@
 """The part of the trainer that picks a checkpoint, checks that it is this run's, and reads it."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..checkpoint.load import Targets
 from ..checkpoint.shards import model_tensors
 from ..console import say, warn
 from ..errors import UserError
+from .stopping import Watchdog
 
 
 class Resuming(transformers.Trainer):
@@ -25,6 +27,7 @@ class Resuming(transformers.Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._brought = {"optimizer": self.optimizer is not None, "scheduler": self.lr_scheduler is not None}
+        self._watchdog = Watchdog(self.args.ddp_timeout)
         self._run: identity.Run = {}
         self._resumed: Checkpoint | None = None
         self._random_ahead: dict[str, torch.Tensor] = {}
@@ -70,6 +73,9 @@ class Resuming(transformers.Trainer):
 
         return ranks.on_main(describe)
 
+    def _reading(self) -> AbstractContextManager[None]:
+        return self._watchdog.watching(lambda: "while reading a checkpoint")
+
     def _find_named(self, name: str | Path, folder: RunFolder) -> Checkpoint:
         def find() -> Path:
             for path in (Path(name).expanduser(), folder.path / name):
@@ -79,7 +85,8 @@ class Resuming(transformers.Trainer):
             raise UserError(f"resume_from_checkpoint: there is no folder {name}. {folder.path} has: {there}.")
 
         checkpoint = Checkpoint(ranks.on_main(find))
-        checkpoint.verify()
+        with self._reading():
+            checkpoint.verify()
         return checkpoint
 
     def _refuse_other_run(self, checkpoint: Checkpoint, *, named: bool) -> None:
@@ -95,7 +102,8 @@ class Resuming(transformers.Trainer):
         if self._resumed is not None and self._resumed.folder == Path(path):
             return self._resumed
         checkpoint = Checkpoint(path)
-        checkpoint.verify()
+        with self._reading():
+            checkpoint.verify()
         return checkpoint
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
@@ -104,9 +112,10 @@ class Resuming(transformers.Trainer):
         tensors = model_tensors(self.model)
         if unknown := [name for name in saved if name not in tensors]:
             raise UserError(f"{checkpoint.folder} holds {unknown[0]}, which this model does not have.")
-        self.sharded.load(skip=set(saved))
-        targets = Targets(self.model, only=saved)
-        ranks.together(lambda: targets.read_own_rows(targets.checked(saved, str(checkpoint.folder))))
+        with self._reading():
+            self.sharded.load(skip=set(saved))
+            targets = Targets(self.model, only=saved)
+            ranks.together(lambda: targets.read_own_rows(targets.checked(saved, str(checkpoint.folder))))
 
     def _load_best_model(self) -> None:
         self._load_from_checkpoint(self.state.best_model_checkpoint)
@@ -149,15 +158,16 @@ class Resuming(transformers.Trainer):
         if saved.state["optimizer"] is None or old["training.optim"] != new["training.optim"]:
             warn(f"{saved.folder} has no state for this optimizer, which starts afresh.")
             return
-        ranks.together(
-            lambda: state.restore_optimizer(
-                self.model,
-                self.optimizer,
-                saved.state["optimizer"],
-                saved.tensors(OPTIMIZER),
-                saved.tensors(WEIGHTS),
+        with self._reading():
+            ranks.together(
+                lambda: state.restore_optimizer(
+                    self.model,
+                    self.optimizer,
+                    saved.state["optimizer"],
+                    saved.tensors(OPTIMIZER),
+                    saved.tensors(WEIGHTS),
+                )
             )
-        )
 
     def _load_scaler(self, checkpoint: str | None) -> None:
         scaler = getattr(self.accelerator, "scaler", None)

@@ -11,7 +11,7 @@ from transformers import TrainerState
 from transformers.trainer_callback import ExportableState
 
 from .. import ranks
-from ..checkpoint import contents, identity, state, trackers
+from ..checkpoint import activity, contents, identity, state, trackers
 from ..checkpoint.folder import RunFolder
 from ..checkpoint.format import RUN, STATE, TRAINER_STATE
 from ..checkpoint.hub import upload
@@ -19,7 +19,6 @@ from ..checkpoint.model_files import Files, to_json
 from ..checkpoint.saving import Saver, own_pieces
 from ..errors import Failure
 from .resuming import Resuming
-from .stopping import Watchdog
 
 
 class Saving(Resuming):
@@ -32,7 +31,6 @@ class Saving(Resuming):
         self._saver: Saver | None = None
         """There while this trainer holds the folder."""
         self._base: contents.Base | None = None
-        self._watchdog = Watchdog(self.args.ddp_timeout, self._whereabouts)
         self._stopping = 0
         """The signal that the ranks have agreed to stop on."""
         self._saved_step, self._saved_at = 0, time.monotonic()
@@ -125,7 +123,7 @@ class Saving(Resuming):
 
     def _finish_save(self) -> None:
         """Wait for the checkpoint that is being written."""
-        with self._watchdog.paused():
+        with activity.paused():  # the saver has a timeout of its own
             problem = self._saver and self._saver.wait()
         if problem:
             kept = ", ".join(self._folder.checkpoint(step).name for step in self._folder.steps())
@@ -155,7 +153,8 @@ class Saving(Resuming):
 
         if self.args.hub_strategy == "end" or (not self.args.hub_always_push and ranks.on_main(busy)):
             return
-        ranks.on_main(self._finish_current_push)  # it is still reading the files that are replaced next
+        with activity.paused():
+            ranks.on_main(self._finish_current_push)  # it is still reading the files that are replaced next
         self.save_model(self.args.output_dir, _internal_call=True)
         if self.is_world_process_zero():
             self.callback_handler.on_push_begin(self.args, self.state, self.control)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .. import ranks
+from ..checkpoint import activity
 from ..errors import Failure
 from ..launch import report_failure
 
@@ -74,43 +75,34 @@ def shield_worker(worker_id: int = 0) -> None:
 class Watchdog:
     """Ends a rank that makes no progress, just before NCCL would abort it with no word of where."""
 
-    def __init__(self, timeout: float, where: Callable[[], str]) -> None:
+    def __init__(self, timeout: float) -> None:
         # Rank 0 speaks first. The others do if it is the one that hangs beyond help.
         self._limit = timeout * (0.9 if ranks.rank() == 0 else 0.95)
-        self._where = where
-        self._last = time.monotonic()
-        self._pauses = 0
-
-    def progress(self, *_: Any) -> None:
-        self._last = time.monotonic()
+        self._places: list[Callable[[], str]] = []
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        self._pauses += 1
-        try:
-            yield
-        finally:
-            self.progress()
-            self._pauses -= 1
-
-    @contextlib.contextmanager
-    def watching(self, model: Any) -> Iterator[None]:
-        """Each forward pass of `model` is progress. One rank has nobody to wait for."""
+    def watching(self, where: Callable[[], str], *models: Any) -> Iterator[None]:
+        """Progress is a forward pass of one of `models`, or tensors read or written. May be nested."""
         done = threading.Event()
-        self.progress()
-        if ranks.world_size() > 1:
+        activity.note()
+        self._places.append(where)
+        if len(self._places) == 1 and ranks.world_size() > 1:  # one rank has nobody to wait for
             threading.Thread(target=self._watch, args=(done,), daemon=True).start()
         try:
-            with model.register_forward_pre_hook(self.progress):
+            with contextlib.ExitStack() as hooks:
+                for model in models:
+                    hooks.enter_context(model.register_forward_pre_hook(activity.note))
                 yield
         finally:
             done.set()
+            activity.note()
+            self._places.pop()
 
     def _watch(self, done: threading.Event) -> None:
         while not done.wait(min(self._limit / 50, 1.0)):
-            if not self._pauses and time.monotonic() - self._last > self._limit:
+            if activity.idle_seconds() > self._limit:
                 message = (
-                    f"stalled {self._where()}: rank {ranks.rank()} has waited {self._limit:.0f} s. Another "
+                    f"stalled {self._places[-1]()}: rank {ranks.rank()} has waited {self._limit:.0f} s. Another "
                     "rank hangs or has lost its network.\nRun the same command to go on from the last "
                     "checkpoint. If the step is only slow, raise training.ddp_timeout."
                 )

@@ -156,6 +156,7 @@ def test_bad_exports_are_refused(trained, tmp_path):
         "nothing to merge": (last, out, True),
         "--dtype: int4": (last, out, False, "int4"),
         "would replace": (last, trained / "base"),
+        "a run's output folder": (last, trained / "lora"),
         "is a file": (last, tmp_path / "file"),
         "has shape": (stranger, out, True),
     }

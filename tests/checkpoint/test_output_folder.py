@@ -17,9 +17,13 @@ from transformers import TrainerCallback
 
 from hf_fsdp2_trainer import ranks
 from hf_fsdp2_trainer.checkpoint import folder as folder_module
+from hf_fsdp2_trainer.checkpoint import format as format_module
 from hf_fsdp2_trainer.checkpoint import host_memory, lock, saving
+from hf_fsdp2_trainer.checkpoint import weights as weights_module
 from hf_fsdp2_trainer.checkpoint.format import WEIGHTS, Checkpoint
 from hf_fsdp2_trainer.errors import Failure, UserError
+from hf_fsdp2_trainer.models import hub
+from hf_fsdp2_trainer.trainer.core import FSDP2Trainer
 from tests.checkpoint.runs import (
     At,
     assert_same_run,
@@ -192,6 +196,59 @@ def test_a_damaged_checkpoint_is_named_passed_over_and_kept(done, tmp_path, capf
         assert said.count(f"{out}/checkpoint-4 is damaged: {message}") == 1
         assert checkpoints(out) == ["_damaged-checkpoint-4", "checkpoint-2", "checkpoint-4", "checkpoint-6"]
         assert_same_run(out, done.finished)
+
+
+def test_a_checkpoint_that_the_disk_cannot_read_is_passed_over(done, tmp_path, capfd):
+    out = shutil.copytree(done.stopped, tmp_path / "out")
+
+    def work():
+        def checksum(path, plain=format_module.checksum):
+            if path.parts[-2:] == ("checkpoint-4", "shard-00001.safetensors"):
+                raise OSError(errno.EIO, os.strerror(errno.EIO))
+            return plain(path)
+
+        format_module.checksum = checksum
+        run(done.recipe, out)
+
+    run_ranks(2, work)
+    assert "checkpoint-4 is damaged: reading it fails" in capfd.readouterr().err
+    assert_same_run(out, done.finished)
+
+
+def test_a_hub_model_that_is_not_downloaded_yet_and_then_gets_a_new_commit(done, tmp_path):
+    head = ["aaa"]
+
+    def snapshot(name, revision=None, **_):
+        folder = tmp_path / "snapshots" / (revision or head[0])
+        return shutil.copytree(
+            done.base, folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True
+        )
+
+    def download(name, file, revision):
+        return shutil.copy(done.base / file, tmp_path / "snapshots" / revision)
+
+    def start(*more):
+        overrides = [f"training.output_dir={tmp_path}/out", "model.name=some/model", "lora.r=2", *more]
+        return FSDP2Trainer.from_recipe(done.recipe, overrides, _load_late=True)  # as the command does
+
+    def work():
+        hub.snapshot_download, weights_module.hf_hub_download = snapshot, download
+        finish(start(), stop_at=2)
+        head[0] = "bbb"
+        with pytest.raises(UserError, match="revision was aaa and is now bbb"):
+            finish(start("model.revision=bbb"))
+        assert finish(start())
+        assert not finish(start())
+
+    run_ranks(1, work)
+    for step in (2, 6):
+        saved = Checkpoint(tmp_path / "out" / f"checkpoint-{step}")
+        assert all("lora_" in name for name in saved.tensors(WEIGHTS))
+        assert saved.run["model"]["revision"] == "aaa"
+        assert (
+            saved.run["model"]["fingerprint"]
+            == Checkpoint(done.lora / "checkpoint-4").run["model"]["fingerprint"]
+        )
 
 
 def test_refused_at_the_start(done, tmp_path):

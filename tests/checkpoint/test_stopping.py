@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from hf_fsdp2_trainer import ranks
+from hf_fsdp2_trainer.checkpoint import activity, tensors
 from hf_fsdp2_trainer.errors import Failure
 from hf_fsdp2_trainer.trainer import stopping
 from tests.checkpoint.runs import (
@@ -83,6 +84,40 @@ def test_a_stall_ends_with_the_steps_number(recipe, tmp_path, capfd):
 
     assert Ranks(2, work).exit_codes(timeout=120) == [1, 1]
     assert "error: stalled in step 2" in capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_stall_in_the_export_ends_too_but_a_slow_export_does_not(recipe, tmp_path, capfd):
+    def work():
+        trainer = make(recipe, tmp_path, "sharding.replicas=2")  # rank 1 is never asked for rows
+        trainer._watchdog._limit = 4 + ranks.rank()
+        plain = tensors.as_bytes
+        tensors.as_bytes = lambda rows: time.sleep(0.3) or plain(rows)
+        trainer.save_model()
+        print("the slow export is done", flush=True)
+        trainer._watchdog._limit = 1 + ranks.rank()
+        tensors.as_bytes = lambda rows: time.sleep(600)
+        trainer.save_model()
+
+    assert Ranks(2, work).exit_codes(timeout=120) == [1, 1]
+    said = capfd.readouterr()
+    assert said.out.count("the slow export is done") == 2
+    assert "error: stalled while writing the model" in said.err
+
+
+def test_generating_with_an_adapter_counts_as_progress(recipe, tmp_path):
+    def work():
+        trainer = make(recipe, tmp_path, "lora.r=2", "training.max_steps=1")
+
+        def generate():
+            activity._last = -1e9
+            trainer.model.generate(input_ids=torch.tensor([[1, 2]]), max_new_tokens=1)
+            assert activity.idle_seconds() < 1e6
+
+        trainer.add_callback(At(1, generate))
+        trainer.train()
+
+    run_ranks(1, work)
 
 
 def poisoned(recipe, out, steps):
