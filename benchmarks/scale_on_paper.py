@@ -32,7 +32,8 @@ PUBLISHED = [
 ]
 
 COUNTS = [8, 16, 32, 64, 128, 256, 512, 1024]
-SHARDS = 32
+# The recipe, and the GPUs that HSDP shards one replica over.
+MODELS = {"Llama 70B": ("llama-70b-full", 32), "Llama 8B": ("llama-8b-full", 8)}
 NETWORKS = (400, 100)
 
 
@@ -44,15 +45,13 @@ def published_table():
     return table(["Run", "Published tokens/s", "Estimate", "Error"], rows)
 
 
-def scale():
+def scale(recipe, shards):
     """Tokens/s for each GPU, by layout and network, with one full micro-batch on each GPU."""
     lines = {}
     for gpus in COUNTS:
-        # Below 32 GPUs, only the one-node settings fit.
-        recipe = "llama-70b-full" if gpus >= SHARDS else "llama-70b-full-1node"
-        for layout, replicas in [("FSDP", 1), *[("HSDP", gpus // SHARDS)] * (gpus > SHARDS)]:
+        for layout, replicas in [("FSDP", 1), *[("HSDP", gpus // shards)] * (gpus > shards)]:
             sizes = [f"hardware.gpus={gpus}", f"data.batch_size={gpus}", f"sharding.replicas={replicas}"]
-            one = plan(recipe, sizes)
+            one = plan(recipe if gpus >= shards else f"{recipe}-1node", sizes)
             assert one.fits
             for network in NETWORKS:
                 on_it = replace(one, job=one.job.changed({"hardware.network": network}))
@@ -60,33 +59,34 @@ def scale():
     return dict(sorted(lines.items(), key=lambda line: (-line[0][1], line[0][0])))
 
 
-def draw(lines, path):
+def draw(models, path):
     plt.rcParams.update({"svg.hashsalt": "scale", "svg.fonttype": "none"})
-    figure, axes = plt.subplots(figsize=(7, 3.8), layout="constrained")
-    for (layout, network), speeds in lines.items():
-        style = {"color": f"C{NETWORKS.index(network)}", "linestyle": "-" if layout == "FSDP" else "--"}
-        axes.plot(
-            list(speeds), list(speeds.values()), marker="o", label=f"{layout}, {network} Gbit/s", **style
-        )
-    axes.set_xscale("log", base=2)
-    axes.set_xticks(COUNTS, [f"{count:,}" for count in COUNTS])
-    axes.set(xlabel="H100 GPUs", ylabel="tokens/s for each GPU", ylim=(0, None))
-    axes.set_title("Llama 70B, full fine-tune: an estimate, not a measurement")
-    axes.grid(alpha=0.3)
-    axes.legend()
+    figure, panels = plt.subplots(1, len(models), figsize=(10, 3.8), layout="constrained")
+    for axes, (model, lines) in zip(panels, models.items(), strict=True):
+        for (layout, network), speeds in lines.items():
+            style = f"C{NETWORKS.index(network)}o" + ("-" if layout == "FSDP" else "--")
+            axes.plot(list(speeds), list(speeds.values()), style, label=f"{layout}, {network} Gbit/s")
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(COUNTS, [f"{count:,}" for count in COUNTS])
+        axes.set(title=model, xlabel="H100 GPUs", ylabel="tokens/s for each GPU")
+        axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+        axes.grid(alpha=0.3)
+    panels[0].legend()
+    figure.suptitle("Full fine-tune: an estimate, not a measurement")
     figure.savefig(path, metadata={"Date": None})
 
 
 if __name__ == "__main__":
     page = ROOT / "docs" / "planning.md"
     rewrite(page, "published", published_table())
-    lines = scale()
-    draw(lines, page.with_name("scale.svg"))
+    models = {model: scale(*settings) for model, settings in MODELS.items()}
     rows = [
         [
-            f"{layout}, {network} Gbit/s",
-            *(f"{speeds[count]:.0f}" if count in speeds else "" for count in COUNTS),
+            f"{model}, {layout}, {network} Gbit/s",
+            *(f"{speeds[n]:,.0f}" if n in speeds else "" for n in COUNTS),
         ]
+        for model, lines in models.items()
         for (layout, network), speeds in lines.items()
     ]
     rewrite(page, "scale", table(["Tokens/s for each GPU", *(f"{count:,}" for count in COUNTS)], rows))
+    draw(models, page.with_name("scale.svg"))

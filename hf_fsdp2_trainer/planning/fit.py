@@ -4,6 +4,7 @@ Settings come in two kinds. Where weights, gradients and states live is tried fr
 and the first way that can fit is taken. What is done with activations is then chosen by estimated speed.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -64,19 +65,23 @@ class Search:
         smallest = {**[{}, *self._lossy()][-1], **self._leanest()}
 
         def can_fit(gpus: int) -> bool:
-            return any(self._try({**smallest, _GPUS: gpus, _CPU: on}).plan.fits for on in (True, False))
+            offloaded = self._try({**smallest, _GPUS: gpus, _CPU: True}).plan
+            if offloaded.fits or offloaded.spare_bytes < 0:
+                return offloaded.fits
+            return self._try({**smallest, _GPUS: gpus, _CPU: False}).plan.fits
 
         if not counts or not can_fit(counts[-1]):
             return None
-        low, high = 0, len(counts) - 1
-        while low < high:
-            middle = (low + high) // 2
-            low, high = (low, middle) if can_fit(counts[middle]) else (middle + 1, high)
-        return self.best(counts[low])
+        # The answer is mostly a small one, so double towards it before halving.
+        low, high = 0, 0
+        while not can_fit(counts[high]):
+            low, high = high + 1, min(2 * high + 1, len(counts) - 1)
+        return self.best(counts[bisect_left(counts, True, low, high, key=can_fit)])
 
     def _lossy(self) -> Iterator[dict[str, Any]]:
         """Each on top of the ones before. None changes which weights are trained."""
-        job, so_far = self.job, {}
+        job = self.job
+        so_far: dict[str, Any] = {}
         steps = [
             (job.sharding.precision == "fp32", {"sharding.precision": "mixed"}),
             (job.has_adapters and not job.sharding.quantize, {"sharding.quantize": "nf4"}),

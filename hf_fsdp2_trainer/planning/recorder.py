@@ -168,9 +168,9 @@ class Recorder(TorchDispatchMode):
     def _look_for_resizes(self) -> None:
         sizes = []
         for key in list(self._resizable):
-            allocation, reference = self._live.get(key, (None, None))
-            if allocation is not None and (storage := reference()) is not None:
-                sizes.append((allocation, storage.nbytes()))
+            found = self._live.get(key)
+            if found is not None and (storage := found[1]()) is not None:
+                sizes.append((found[0], storage.nbytes()))
                 if not sizes[-1][1]:
                     self._resizable.discard(key)
         # What has shrunk did so before the operation in hand.

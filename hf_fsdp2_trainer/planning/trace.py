@@ -24,7 +24,7 @@ from .fakes import fake_ranks, fake_tensors, tensors_in
 from .job import Job
 from .recorder import Recorder
 from .shrink import STAND_IN, Shrunk, part_of_stack, shrink
-from .timeline import GRADIENTS, OPTIMIZER, WEIGHTS, Span
+from .timeline import GRADIENTS, OPTIMIZER, WEIGHTS, Span, Work
 
 _CPU = torch.device("cpu")
 
@@ -121,6 +121,10 @@ def _record(job: Job, sharded: Sharded, repeats: dict[str, int], gpu: bool) -> T
         if job.args.max_grad_norm:
             gradients.clip(model, norm, job.args.max_grad_norm)
         optimizer.step()
+    # The update's work grows with the weights that were left out. Its one collective, the norm's, does not.
+    update = recorder.spans[-1].work
+    recorder.begin(Span("update", work=Work(sent=update.sent.copy(), calls=update.calls.copy())))
+    update.sent.clear()
     states = {weight: tensors_in(optimizer.state[weight]) for weight in trained}
     for weight, state in states.items():
         recorder.label(state, OPTIMIZER, copies[weight])
