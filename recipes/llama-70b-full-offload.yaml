@@ -1,6 +1,6 @@
 # Llama 3.3 70B, full fine-tune with CPU offload, on 8 GPUs of 80 GB (one node).
 #   hf-fsdp2 train llama-70b-full-offload --nproc 8
-# The node needs 2 TB of host memory.
+# The node needs 1.2 TiB of host memory. With under 2.2 TiB, training waits while a checkpoint is written.
 # Check it first, with no GPU: hf-fsdp2 plan llama-70b-full-offload
 model:
   name: meta-llama/Llama-3.3-70B-Instruct  # gated: accept its licence, then `hf auth login`
@@ -20,5 +20,5 @@ training:
 hardware:
   gpus: 8
   memory: 79GiB  # what an 80 GB card has to use
-  host_memory: 2TB
+  host_memory: 2TiB
   gpu: H100  # for the estimate of speed only

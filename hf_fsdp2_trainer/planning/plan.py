@@ -21,6 +21,7 @@ FRAGMENTATION = 0.05
 """Of the peak: what the allocator has reserved and can't use."""
 PROCESS_BYTES = 4 * GIB
 """On the host, for each rank: Python, the CUDA libraries and the loader."""
+_SAVE_SHARE = 0.8  # of the host's free memory, which the trainer will take for a save's copy
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,12 @@ class Plan:
         """With no room for a save's copy, the trainer waits for the save instead. So that is not needed."""
         hardware = self.job.hardware
         return self.training_host_bytes * hardware.ranks_per_node <= (hardware.host_memory_bytes or math.inf)
+
+    @property
+    def saves_in_background(self) -> bool:
+        hardware = self.job.hardware
+        free = (hardware.host_memory_bytes or math.inf) / hardware.ranks_per_node - self.training_host_bytes
+        return self.save_bytes <= _SAVE_SHARE * free
 
     @property
     def fits(self) -> bool:

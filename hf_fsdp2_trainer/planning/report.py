@@ -116,7 +116,7 @@ def verdict(plan: Plan) -> str:
     if not plan.fits_host:
         needed = size(plan.training_host_bytes * hardware.ranks_per_node)
         return f"It does not fit: each node needs {needed} of host memory, and has {hardware.host_memory}."
-    waits = plan.host_bytes * hardware.ranks_per_node > (hardware.host_memory_bytes or float("inf"))
+    waits = not plan.saves_in_background
     note = " The host has no room for a background save, so training waits for each save." if waits else ""
     return f"It fits, with {size(plan.spare_bytes)} to spare on each GPU.{note}"
 

@@ -15,9 +15,11 @@ from .reality import CASES, compare, planned, write_recipe
 @pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("cc"), reason="the counter needs glibc and cc"
 )
-def test_within_five_percent_on_cpu():
-    errors = {str(case): plan / real - 1 for case, (plan, real) in compare(CASES).items()}
-    assert len(errors) >= 8
+@pytest.mark.parametrize(
+    "cases", [pytest.param(CASES[1::7], id="two"), pytest.param(CASES, id="all", marks=pytest.mark.slow)]
+)
+def test_within_five_percent_on_cpu(cases):
+    errors = {str(case): plan / real - 1 for case, (plan, real) in compare(cases).items()}
     assert max(map(abs, errors.values())) < 0.05, errors
 
 

@@ -72,11 +72,19 @@ def test_a_few_blocks_stand_for_eighty(recipe):
     assert_extension_is_exact(recipe, [])
 
 
-def test_more_gpus_do_not_cure_activations_and_fit_does():
-    recipe = ["qwen2-vl-72b-full", "hardware.gpus=128", "sharding.activation_checkpointing=none"]
-    code, out, err = plan(*recipe, "--fit", "--json")
-    assert "It does not fit" in err
-    assert "The largest part is activations" in err
+NO_RECOMPUTATION = ["qwen2-vl-72b-full", "hardware.gpus=128", "sharding.activation_checkpointing=none"]
+
+
+def test_more_gpus_do_not_cure_activations():
+    code, out, _ = plan(*NO_RECOMPUTATION)
+    assert code == 1
+    assert "It does not fit" in out
+    assert "The largest part is activations" in out
+
+
+@pytest.mark.slow
+def test_fit_cures_activations():
+    code, out, _ = plan(*NO_RECOMPUTATION, "--fit", "--json")
     mended = json.loads(out)
     assert (code, mended["fits"], mended["changes_numbers"]) == (0, True, [])
     assert mended["overrides"] == ["sharding.activation_checkpointing=full"]
@@ -97,6 +105,7 @@ def test_fit_keeps_the_numbers_if_it_can_and_marks_it_if_not(small):
     assert "training.optim=adamw_torch_8bit  (changes the numbers" in other
 
 
+@pytest.mark.slow
 def test_fit_names_the_fewest_gpus_and_never_lora(small):
     tight = ["hardware.memory=14GiB", "hardware.host_memory=8GiB", "hardware.gpus_per_node=1"]
     result = plan_json(*small, *tight, "--fit")
