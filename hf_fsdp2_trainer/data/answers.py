@@ -7,12 +7,14 @@ from typing import Any
 def visible_text(tokenizer: Any, ids: Sequence[int], openers: Sequence[str]) -> str:
     """Without special tokens, but for those that show where the reasoning ends."""
     special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
-    hidden = {
-        number
-        for number in special.union(tokenizer.all_special_ids).intersection(ids)
-        if not any(tokenizer.convert_ids_to_tokens(number) in opener for opener in openers)
+    tokens = {
+        n: tokenizer.convert_ids_to_tokens(n) for n in special.union(tokenizer.all_special_ids) & set(ids)
     }
-    return tokenizer.decode([number for number in ids if number not in hidden], skip_special_tokens=False)
+    kept = [n for n in ids if n not in tokens or any(tokens[n] in opener for opener in openers)]
+    # The token that closes the reasoning can close the answer too.
+    while kept and kept[-1] in tokens and not any(opener.endswith(tokens[kept[-1]]) for opener in openers):
+        kept.pop()
+    return tokenizer.decode(kept, skip_special_tokens=False)
 
 
 def without_reasoning(text: str, openers: Iterable[str]) -> str:

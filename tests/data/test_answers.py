@@ -28,14 +28,18 @@ def held(row, tokenizer=TOKENIZER):
     return prepare_data(DataConfig(), tokenizer, eval_rows=[row], need_train=False).eval
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gptoss"])
+@pytest.mark.parametrize("name", ["qwen3", "gptoss", "inkling"])
 @pytest.mark.parametrize("row", [PLAIN, REASONED, INLINE, CALLING])
 def test_a_model_that_writes_its_labels_is_right(name, row):
     tokenizer = tokenizer_for(name)
     examples = held(row, tokenizer)
     prompt, written = examples.prompt(0), [label for label in examples[0].labels.tolist() if label != -100]
     text = visible_text(tokenizer, written[:-1], prompt.openers)
-    assert '"city": "Rome"' in prompt.references[0] if row is CALLING else prompt.references == ("42",)
+    assert (
+        '"city":"Rome"' in prompt.references[0].replace(" ", "")
+        if row is CALLING
+        else prompt.references == ("42",)
+    )
     assert _scored(prompt, text)["exact_match"] and len(written) <= room_for([prompt], tokenizer)
     for wrong in ("", text.replace("42", "41").replace("Rome", "Oslo"), "<think>42"):
         assert not _scored(prompt, wrong)["exact_match"]
