@@ -102,9 +102,9 @@ class Watchdog:
         while not done.wait(min(self._limit / 50, 1.0)):
             if activity.idle_seconds() > self._limit:
                 message = (
-                    f"stalled {self._places[-1]()}: rank {ranks.rank()} has waited {self._limit:.0f} s. Another "
-                    "rank hangs or has lost its network.\nRun the same command to go on from the last "
-                    "checkpoint. If the step is only slow, raise training.ddp_timeout."
+                    f"stalled {self._places[-1]()}: rank {ranks.rank()} has waited {self._limit:.0f} s. "
+                    "Another rank hangs or has lost its network.\nRun the same command to go on from the "
+                    "last checkpoint. If the step is only slow, raise training.ddp_timeout."
                 )
                 if ranks.rank() == 0:
                     report_failure(Failure(message))  # so the others keep quiet about losing this rank
