@@ -13,7 +13,8 @@ sharding:
   activation_checkpointing: none  # a model this small fits without it
 training:
   output_dir: out/quickstart
-  learning_rate: 1e-4  # ten times the default, to show a change in 20 steps
+  learning_rate: 1e-4  # ten times the default, to show a change in ten steps
+  max_steps: 10
   eval_on_start: true  # the answers before, to set beside those after
   save_strategy: "no"
 hardware:
