@@ -53,9 +53,7 @@ def write_model(folder, smoke):
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(config)
     noise = (0.02 * torch.randn(max(each.numel() for each in model.parameters()))).bfloat16()
-    weights = {
-        name: tensors.held(noise[: each.numel()].view(each.shape)) for name, each in model.named_parameters()
-    }
+    weights = {name: tensors.held(noise[: each.numel()].view(each.shape)) for name, each in model.named_parameters()}
     tensors.write_safetensors(folder / "model.safetensors", weights)
     config.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
@@ -63,9 +61,7 @@ def write_model(folder, smoke):
 
 
 def status(key):
-    (line,) = (
-        line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(f"{key}:")
-    )
+    (line,) = (line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(f"{key}:"))
     return int(line.split()[1]) * 1024
 
 
@@ -132,9 +128,7 @@ class Idle(FSDP2Trainer):
             start = time.perf_counter()
             super()._save_checkpoint(model, trial)
             figures["pause s"] = time.perf_counter() - start
-            assert self._saver._thread is not None, (
-                "the save ran in the foreground: too little memory is free"
-            )
+            assert self._saver._thread is not None, "the save ran in the foreground: too little memory is free"
             self._finish_save()
 
         with (
@@ -208,9 +202,7 @@ def report(parameters, worst):
     for name in names:
         peak, seconds = worst[f"{name} bytes"], worst[f"{name} s"]
         print(f"| {name.capitalize()} | {peak / MIB:.0f} MiB | {peak / model:.1%} | {seconds:.1f} s |")
-    print(
-        f"\n| Checkpoint of {RANKS * worst['saved bytes'] / 2**30:.1f} GiB | Time | Beside | Time | Ratio |"
-    )
+    print(f"\n| Checkpoint of {RANKS * worst['saved bytes'] / 2**30:.1f} GiB | Time | Beside | Time | Ratio |")
     print("|---|--:|---|--:|--:|")
     for label, ours, beside, plain in (
         ("Pause for a save", worst["pause s"], "a copy in memory", worst["copy s"]),
@@ -242,9 +234,7 @@ def main():
         shutil.rmtree(root / "merged")
         phase(RANKS, lambda: save(root))
         phase(RANKS, lambda: resume(root))
-        phase(
-            0, lambda: on_one_process("export a checkpoint", root / "run" / "checkpoint-1", root / "exported")
-        )
+        phase(0, lambda: on_one_process("export a checkpoint", root / "run" / "checkpoint-1", root / "exported"))
     report(parameters, worst)
 
 

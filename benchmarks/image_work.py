@@ -63,9 +63,7 @@ class Collator:
             if part["type"] == "image"
         ]
         texts = [self.processor.apply_chat_template(chat) for chat in chats]
-        batch = self.processor(
-            text=texts, images=pictures, padding=True, padding_side="right", return_tensors="pt"
-        )
+        batch = self.processor(text=texts, images=pictures, padding=True, padding_side="right", return_tensors="pt")
         labels = torch.full_like(batch["input_ids"], -100)
         for index, chat in enumerate(chats):
             end = int(batch["attention_mask"][index].sum()) - 1  # before the last line break

@@ -24,9 +24,7 @@ class NearestRounding(FSDP2Trainer):
     """What we don't offer: torch's own AdamW on bf16 weights."""
 
     def create_optimizer(self, model=None):
-        self.optimizer = torch.optim.AdamW(
-            self.model.parameters(), self.args.learning_rate, weight_decay=0, fused=True
-        )
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), self.args.learning_rate, weight_decay=0, fused=True)
         return self.optimizer
 
 
@@ -80,9 +78,7 @@ def losses(run, train_rows, test_rows, batch_size):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--batch-size", type=int, default=1)

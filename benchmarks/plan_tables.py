@@ -73,9 +73,7 @@ def recipe_table():
             how += f" ({size(one.training_host_bytes * one.job.hardware.ranks_per_node)} of host memory)"
         peak, needed = gib(one.peak_bytes), gib(one.peak_bytes + one.reserve_bytes)
         link = f"[`{name}`](recipes/{name}.yaml)"
-        rows.append(
-            [link, one.job.hardware.gpus, how, f"{peak} GiB", f"{needed} GiB" + " (over)" * (not one.fits)]
-        )
+        rows.append([link, one.job.hardware.gpus, how, f"{peak} GiB", f"{needed} GiB" + " (over)" * (not one.fits)])
     header = ["Recipe", "80 GB GPUs", "How", "Simulated peak", "With reserve, of 79 GiB"]
     return table(header, rows)
 

@@ -47,9 +47,7 @@ def write_chats(path, rows):
     with path.open("w") as file:
         for number in range(rows):
             turns = [("user", f"{sentence()} {number}?"), ("assistant", f"{sentence()}.")]
-            file.write(
-                json.dumps({"messages": [{"role": role, "content": text} for role, text in turns]}) + "\n"
-            )
+            file.write(json.dumps({"messages": [{"role": role, "content": text} for role, text in turns]}) + "\n")
     return path
 
 
@@ -123,9 +121,7 @@ def measure(label, tool, path, cache):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--smoke", action="store_true", help="1,000 and 10,000 rows")
     parser.add_argument("--trl-large", action="store_true", help="run TRL on the large file too")
     parser.add_argument("--case", nargs=3, help=argparse.SUPPRESS)

@@ -80,9 +80,7 @@ def counts(options, case):
     """Real tokens in the timed steps, and the operations that they need with no waste or recomputation."""
 
     def work():
-        trainer = contestants.our_trainer(
-            case, options.micro_batch_tokens, contestants.Clock(), _load_late=True
-        )
+        trainer = contestants.our_trainer(case, options.micro_batch_tokens, contestants.Clock(), _load_late=True)
         steps = list(trainer.get_train_dataloader())[1:]
         return sum(step.tokens for step in steps), sum(map(trainer.tuned.flops, steps))
 
@@ -98,9 +96,7 @@ def measure(options, case, name, contestant, setting, losses=None):
             raise
         print(f"# {name} {setting} failed: {str(error).splitlines()[-1]}", file=sys.stderr)
         return None
-    result = {key: max(each[key] for each in results) for key in ("seconds", "peak")} | {
-        "losses": results[0]["losses"]
-    }
+    result = {key: max(each[key] for each in results) for key in ("seconds", "peak")} | {"losses": results[0]["losses"]}
     print(f"# {name} {setting} {json.dumps(result)}", file=sys.stderr)
     tolerance = 2e-2 if options.gpu else 1e-3
     if losses and any(abs(a - b) > tolerance * a for a, b in zip(losses, result["losses"], strict=True)):
@@ -133,9 +129,7 @@ def compare(options, case, rate):
     for name, results in runs.items():
         setting = entries[name][1]
         described = (
-            f"{setting[0]} tokens"
-            if len(setting) == 1
-            else f"{setting[0]} {'flat' if setting[1] else 'padded'}"
+            f"{setting[0]} tokens" if len(setting) == 1 else f"{setting[0]} {'flat' if setting[1] else 'padded'}"
         )
         speeds = [tokens / result["seconds"] for result in results]
         speed, peak = statistics.median(speeds), max(result["peak"] for result in results) / 2**30
@@ -151,11 +145,7 @@ def main():
     transformers.logging.disable_progress_bar()
     rate = multiply_rate(options)
     print(f"Matrix products run at {rate / 1e9:,.0f} GFLOP/s over {options.nproc} ranks.\n")
-    print(
-        "| Work | Trainer | Micro-batch | Tokens/s (range) | Peak GiB | Share of that rate |\n"
-        + "|---" * 6
-        + "|"
-    )
+    print("| Work | Trainer | Micro-batch | Tokens/s (range) | Peak GiB | Share of that rate |\n" + "|---" * 6 + "|")
     with tempfile.TemporaryDirectory() as folder:
         model = speed_work.SMALL_MODEL
         if options.architecture:  # in a process of its own, so that its memory is not the ranks'
@@ -168,9 +158,7 @@ def main():
                 ),
             ).results()
             for tuning, recompute in itertools.product(options.tuning, options.recompute):
-                compare(
-                    options, contestants.Case(work, tuning == "lora", recompute == "on", options.gpu), rate
-                )
+                compare(options, contestants.Case(work, tuning == "lora", recompute == "on", options.gpu), rate)
 
 
 if __name__ == "__main__":

@@ -70,9 +70,7 @@ def our_trainer(case, tokens, clock, **extra):
     images = {"max_pixels": image_work.MAX_PIXELS} if case.work.name == "images" else {}
     return FSDP2Trainer(
         case.work.model,
-        transformers.TrainingArguments(
-            **_settings(case), dataloader_num_workers=2 if images and case.gpu else 0
-        ),
+        transformers.TrainingArguments(**_settings(case), dataloader_num_workers=2 if images and case.gpu else 0),
         train_dataset=case.work.rows,
         data=DataConfig(batch_size=case.work.batch_size, shuffle=False, micro_batch_tokens=tokens, **images),
         sharding=ShardingConfig(activation_checkpointing="full" if case.recompute else "none"),

@@ -96,9 +96,7 @@ class Sharded:
         refuse_if_parked(self.model)
         self.load()
         reshard(self.model)
-        save_result(
-            self.model, os.fspath(folder), source=self.source, processor=processor, dtype=self.result_dtype
-        )
+        save_result(self.model, os.fspath(folder), source=self.source, processor=processor, dtype=self.result_dtype)
 
 
 def shard_model(model: Any, sharding: ShardingConfig | None = None, *, peft_config: Any = None) -> nn.Module:
@@ -108,17 +106,13 @@ def shard_model(model: Any, sharding: ShardingConfig | None = None, *, peft_conf
     FSDP averages gradients over the ranks, as DDP does.
     """
     if isinstance(model, ModelConfig) and (model.learning_rates or model.chat_template):
-        raise UserError(
-            "shard_model makes no optimizer and no tokenizer. Leave out learning_rates and chat_template."
-        )
+        raise UserError("shard_model makes no optimizer and no tokenizer. Leave out learning_rates and chat_template.")
     if sharding is not None and sharding.activation_offload:
         raise UserError("sharding.activation_offload needs the trainer's step. Leave it out for shard_model.")
     sharded = assemble(model, sharding or ShardingConfig(), peft_config=peft_config)
     sharded.load()
     if sharded.sharding.precision == "bf16" and any(p.requires_grad for p in sharded.model.parameters()):
-        console.warn(
-            "With precision=bf16, your optimizer must round stochastically, or small updates are lost."
-        )
+        console.warn("With precision=bf16, your optimizer must round stochastically, or small updates are lost.")
     run = ExitStack()
     run.enter_context(cache_pytree.sharded_run())
     weakref.finalize(sharded.model, run.close)
@@ -193,18 +187,14 @@ def resolve_precision(sharding: ShardingConfig, device: torch.device) -> Shardin
     return sharding
 
 
-def _base_model(
-    model: Any, source: Source | None, dtype: torch.dtype | None, *, causal: bool
-) -> tuple[Any, Any]:
+def _base_model(model: Any, source: Source | None, dtype: torch.dtype | None, *, causal: bool) -> tuple[Any, Any]:
     if isinstance(model, ModelConfig):
         source = source or locate(model)
         model = load_config(source)
     if isinstance(model, PreTrainedConfig):
         return build_empty(model, dtype or model.dtype or torch.float32, source, causal=causal), source
     if not isinstance(model, nn.Module):
-        raise UserError(
-            f"model must be a name, a folder, a ModelConfig or a model, not {type(model).__name__}."
-        )
+        raise UserError(f"model must be a name, a folder, a ModelConfig or a model, not {type(model).__name__}.")
     _refuse_if_placed(model)
     config = getattr(unwrap(model), "config", None)
     if not ranks.on_main(lambda: any(weight.is_meta for weight in model.parameters())):
@@ -276,11 +266,7 @@ def _check(model: Any, sharding: ShardingConfig) -> None:
 def _set_dtypes(model: nn.Module, precision: str) -> None:
     def cast(name: str, weight: nn.Parameter) -> torch.Tensor | None:
         wide = precision == "fp32" or (precision == "mixed" and weight.requires_grad)
-        return (
-            weight.detach().to(torch.float32 if wide else torch.bfloat16)
-            if weight.is_floating_point()
-            else None
-        )
+        return weight.detach().to(torch.float32 if wide else torch.bfloat16) if weight.is_floating_point() else None
 
     replace_parameters(model, cast)
 
@@ -298,8 +284,4 @@ def language_blocks(sharded: Sharded) -> list[Any]:
     """The blocks that run in every forward pass."""
     blocks = {block for stack in sharded.stacks for block in stack}
     named = sharded.model.named_modules()
-    return [
-        block
-        for name, block in named
-        if block in blocks and part_of_module(sharded.model, name) == "language"
-    ]
+    return [block for name, block in named if block in blocks and part_of_module(sharded.model, name) == "language"]

@@ -38,9 +38,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="hf-fsdp2", description="Fine-tune Hugging Face models on PyTorch FSDP2."
-    )
+    parser = argparse.ArgumentParser(prog="hf-fsdp2", description="Fine-tune Hugging Face models on PyTorch FSDP2.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     recipes = commands.add_parser("recipes", help="list the bundled recipes, or print one")
     recipes.add_argument("name", nargs="?", metavar="NAME")
@@ -80,9 +78,7 @@ def _run(arguments: list[str]) -> int:
             if count != 1 or _visible_gpus(recipe) > 1:
                 return launch.launch(arguments, count)
         elif count and count != int(os.environ.get("LOCAL_WORLD_SIZE", count)):
-            raise UserError(
-                f"--nproc {count} is not what the launcher started. Under a launcher, leave it out."
-            )
+            raise UserError(f"--nproc {count} is not what the launcher started. Under a launcher, leave it out.")
     recipe.training_values()
     recipe.peft_config()
     return import_module(f".commands.{name}", __package__).run(recipe, **options)

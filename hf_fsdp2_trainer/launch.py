@@ -49,15 +49,11 @@ def launch(arguments: Sequence[str], count: int) -> int:
         handlers = {number: signal.signal(number, forward) for number in _SIGNALS}
         try:
             for rank in range(count):
-                environment = (
-                    defaults | dict(os.environ) | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-                )
+                environment = defaults | dict(os.environ) | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
                 command = [sys.executable, "-m", "hf_fsdp2_trainer.cli", *arguments]
                 # In a session of its own, a rank gets Ctrl-C once, from us, and not from the terminal too.
                 workers.append(
-                    subprocess.Popen(
-                        command, env=environment, start_new_session=True, preexec_fn=_die_with_parent
-                    )
+                    subprocess.Popen(command, env=environment, start_new_session=True, preexec_fn=_die_with_parent)
                 )
             rank, code = _wait(workers)
         finally:

@@ -80,12 +80,8 @@ class Recipe:
             if home := TRANSLATED.get(key) or (key.startswith("fsdp") and TRANSLATED["fsdp"]):
                 raise UserError(f"{self.path}: training.{key} has another home in a recipe. Use {home}.")
             if key in OWN_DATA_ONLY or (key in REFUSED and value != default_of(key)):
-                raise UserError(
-                    f"{self.path}: training.{key} can't be used. {(OWN_DATA_ONLY | REFUSED)[key]}"
-                )
-        return self._checked(
-            "training", self.training, TrainingArguments, resume_from_checkpoint=bool | str | None
-        )
+                raise UserError(f"{self.path}: training.{key} can't be used. {(OWN_DATA_ONLY | REFUSED)[key]}")
+        return self._checked("training", self.training, TrainingArguments, resume_from_checkpoint=bool | str | None)
 
     def training_arguments(self) -> Any:
         """Under a launcher, this joins its process group."""
@@ -120,9 +116,7 @@ class Recipe:
         """The recipe with every value filled in, so that later defaults can't change what it means."""
         from .trainer.arguments import AS_STOCK
 
-        names = [
-            field.name for field in dataclasses.fields(args) if field.name in AS_STOCK - set(_NOT_RECORDED)
-        ]
+        names = [field.name for field in dataclasses.fields(args) if field.name in AS_STOCK - set(_NOT_RECORDED)]
         lora = self.peft_config()
         values = {
             **{name: dataclasses.asdict(getattr(self, name)) for name in _SECTIONS},
@@ -163,8 +157,7 @@ def load_recipe(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
             raise UserError(f"{path}: {key} is required. Add it to the recipe, or pass {key}=...")
     _look_beside(values, path.absolute().parent)
     sections = {
-        key: _validated(path, key, kind, _lower_choices(values.get(key) or {}))
-        for key, kind in _SECTIONS.items()
+        key: _validated(path, key, kind, _lower_choices(values.get(key) or {})) for key, kind in _SECTIONS.items()
     }
     lora, evaluates = values.get("lora"), sections["data"].eval is not None
     if (
@@ -172,9 +165,7 @@ def load_recipe(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
         and lora is None
         and not Path(sections["model"].name, "adapter_config.json").is_file()
     ):
-        raise UserError(
-            f"{path}: sharding.quantize freezes the weights that it packs, so it needs a lora section."
-        )
+        raise UserError(f"{path}: sharding.quantize freezes the weights that it packs, so it needs a lora section.")
     defaults = {
         "num_train_epochs": 1,
         "learning_rate": 1e-5 if lora is None else 1e-4,
@@ -185,11 +176,7 @@ def load_recipe(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
         "log_on_each_node": False,
         "save_total_limit": 2,
         "restore_callback_states_from_checkpoint": True,
-        "eval_strategy": "no"
-        if not evaluates
-        else "steps"
-        if values["training"].get("eval_steps")
-        else "epoch",
+        "eval_strategy": "no" if not evaluates else "steps" if values["training"].get("eval_steps") else "epoch",
     }
     return Recipe(
         **sections,
@@ -212,9 +199,7 @@ def _refuse_unknown(path: Path, section: str, values: dict[str, Any], known: Seq
         if key not in known:
             elsewhere = [f"{name}.{key}" for name, kind in _SECTIONS.items() if key in _fields(kind)]
             prefix = f"{section}." if section else ""
-            advice = (
-                nearest(key, known).replace("mean ", f"mean {prefix}") or " See docs/recipes.md for the keys."
-            )
+            advice = nearest(key, known).replace("mean ", f"mean {prefix}") or " See docs/recipes.md for the keys."
             if elsewhere:
                 advice = f" Did you mean {elsewhere[0]}?"
             raise UserError(f"{path}: there is no key {prefix}{key}.{advice}")
@@ -223,8 +208,7 @@ def _refuse_unknown(path: Path, section: str, values: dict[str, Any], known: Seq
 def _lower_choices(section: dict[str, Any]) -> dict[str, Any]:
     choices = ("precision", "quantize", "activation_checkpointing", "train_on", "on_bad_row")
     return {
-        key: value.lower() if key in choices and isinstance(value, str) else value
-        for key, value in section.items()
+        key: value.lower() if key in choices and isinstance(value, str) else value for key, value in section.items()
     }
 
 
@@ -251,12 +235,7 @@ def _look_beside(values: dict[str, Any], folder: Path) -> None:
                 key: found(each) if key in ("path", "data_files", "train", "test") else each
                 for key, each in value.items()
             }
-        if (
-            not isinstance(value, str)
-            or not value
-            or os.path.exists(value)
-            or glob.glob(value, recursive=True)
-        ):
+        if not isinstance(value, str) or not value or os.path.exists(value) or glob.glob(value, recursive=True):
             return value
         beside = os.path.exists(folder / value) or glob.glob(value, root_dir=folder, recursive=True)
         return str(folder / value) if beside else value

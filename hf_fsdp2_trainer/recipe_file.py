@@ -62,9 +62,7 @@ def read(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise UserError(f"{path} is not a recipe. It needs the sections model, data and training.")
     values = _lower_keys(values, path)
-    return {
-        key: _lower_keys(value, path) if isinstance(value, dict) else value for key, value in values.items()
-    }
+    return {key: _lower_keys(value, path) if isinstance(value, dict) else value for key, value in values.items()}
 
 
 def _text_of(path: Path) -> str:
@@ -125,7 +123,5 @@ def _value_of(key: str, text: str) -> Any:
     if text.startswith(("'", '"')) or text in ("", "null", "~"):
         return value
     # Unquoted text stays whole, although YAML would read a colon or a hash in it.
-    is_text = (
-        key in _TEXT_KEYS or isinstance(value, str | None) or (isinstance(value, dict) and text[0] != "{")
-    )
+    is_text = key in _TEXT_KEYS or isinstance(value, str | None) or (isinstance(value, dict) and text[0] != "{")
     return text if is_text else value

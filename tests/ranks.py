@@ -65,7 +65,7 @@ class Ranks:
         for pid in self.pids:
             os.kill(pid, number)
 
-    def exit_codes(self, timeout=600):
+    def exit_codes(self, timeout=400):
         """Wait for every rank. A hang fails the test."""
         codes = {}
         deadline = time.monotonic() + timeout
@@ -88,7 +88,7 @@ class Ranks:
     def _tracebacks(self):
         return "\n".join(value for kind, value in self._outcomes() if kind == "raised")
 
-    def results(self, timeout=600):
+    def results(self, timeout=400):
         codes = self.exit_codes(timeout)
         assert not any(codes), f"exit codes {codes}\n{self._tracebacks()}"
         return [value for _, value in self._outcomes()]

@@ -39,9 +39,7 @@ def train(folder, rows, batch_size, learning_rate, lora=None, steps=None, eps=1e
         batch = [tokenise(tokenizer, row) for row in rows[start : start + batch_size]]
         losses.append(mean_loss(model, batch, backward=True))
         # In fp64: torch's own fp32 norm loses digits on a large tensor.
-        norm = sum(
-            weight.grad.double().square().sum() for weight in weights if weight.grad is not None
-        ).sqrt()
+        norm = sum(weight.grad.double().square().sum() for weight in weights if weight.grad is not None).sqrt()
         torch.nn.utils.clip_grads_with_norm_(weights, 1.0, norm.float())
         norms.append(norm.item())
         optimizer.step()

@@ -70,9 +70,7 @@ def test_the_device_rule_and_the_switch(llama, tmp_path, monkeypatch, device, sw
 
         register_dynamic_cache_export_support()
         args = TrainingArguments(tmp_path, max_steps=1, save_strategy="no")
-        trainer = Trainer(
-            str(llama), args, train_dataset=[{"input_ids": [1, 2], "labels": [1, 2]}], callbacks=[Look()]
-        )
+        trainer = Trainer(str(llama), args, train_dataset=[{"input_ids": [1, 2], "labels": [1, 2]}], callbacks=[Look()])
         monkeypatch.setattr(runtime, "device_type", lambda: device)
         trainer.train()
         if device == "xpu" and not during:

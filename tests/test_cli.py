@@ -42,9 +42,7 @@ training:
 
 def python(*arguments, **environment):
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(
-        command, capture_output=True, text=True, timeout=600, env=os.environ | ON_CPU | environment
-    )
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, env=os.environ | ON_CPU | environment)
 
 
 def losses(folder):

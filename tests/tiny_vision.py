@@ -4,6 +4,7 @@ import av
 import numpy as np
 import torch
 import transformers
+from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from .tiny import byte_tokenizer
@@ -26,9 +27,7 @@ def chat_template(image, video):
     )
 
 
-QWEN_TEMPLATE = chat_template(
-    *(f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video"))
-)
+QWEN_TEMPLATE = chat_template(*(f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")))
 
 
 def _text_config(tokenizer):
@@ -126,7 +125,9 @@ def write_video(path, frames=12, fps=4, size=(64, 64), codec="mpeg4", draw=pictu
         stream = container.add_stream(codec, rate=fps)
         stream.width, stream.height = size
         for index in range(frames):
-            container.mux(stream.encode(av.VideoFrame.from_image(draw(*size, index))))
+            frame = av.VideoFrame.from_image(draw(*size, index))
+            # PyAV's shared converter would start threads, which a forked rank would wait for.
+            container.mux(stream.encode(VideoReformatter().reformat(frame, format=stream.pix_fmt, threads=1)))
         container.mux(stream.encode())
     return path
 

@@ -2,6 +2,7 @@
 
 import av
 import torch
+from av.video.reformatter import VideoReformatter
 from PIL import Image
 from qwen_vl_utils.vision_process import fetch_image, smart_nframes, smart_resize
 from torchvision.transforms import InterpolationMode
@@ -29,10 +30,10 @@ def stock_inputs(processor, row, *, prompt_only=False, resize_first=True):
 def _clip(path, patch):
     with av.open(path) as container:
         fps = float(container.streams.video[0].average_rate)
-        every = [torch.from_numpy(frame.to_ndarray(format="rgb24")) for frame in container.decode(video=0)]
-    picks = (
-        torch.linspace(0, len(every) - 1, smart_nframes({"max_frames": 32}, len(every), fps)).round().long()
-    )
+        converter = VideoReformatter()  # the shared one has threads, which a forked rank would wait for
+        rgb = [converter.reformat(frame, format="rgb24", threads=1) for frame in container.decode(video=0)]
+        every = [torch.from_numpy(frame.to_ndarray()) for frame in rgb]
+    picks = torch.linspace(0, len(every) - 1, smart_nframes({"max_frames": 32}, len(every), fps)).round().long()
     frames = torch.stack(every)[picks].permute(0, 3, 1, 2)
     if patch:
         frames = resize(frames, smart_resize(*frames.shape[2:], 2 * patch), InterpolationMode.BICUBIC)
@@ -58,9 +59,7 @@ def loss_and_gradients(model, examples):
         if loss.requires_grad:
             loss.backward()
         total += loss.item()
-    return total, {
-        name: weight.grad.clone() for name, weight in model.named_parameters() if weight.grad is not None
-    }
+    return total, {name: weight.grad.clone() for name, weight in model.named_parameters() if weight.grad is not None}
 
 
 def assert_same_gradients(ours, theirs):

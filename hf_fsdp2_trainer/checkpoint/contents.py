@@ -43,15 +43,11 @@ class Base:
 
         left_out, keys = ranks.on_main(work)
         if small.ADAPTER_CONFIG in files:  # run.json says where the base model is
-            files[small.ADAPTER_CONFIG] = small.with_values(
-                files[small.ADAPTER_CONFIG], base_model_name_or_path=None
-            )
+            files[small.ADAPTER_CONFIG] = small.with_values(files[small.ADAPTER_CONFIG], base_model_name_or_path=None)
         return cls(left_out, keys, {f"{MODEL_FILES}/{name}": text for name, text in files.items()})
 
 
-def tensors(
-    model: nn.Module, base: Base, optimizer: Any
-) -> tuple[dict[str, torch.Tensor], dict[str, Any] | None]:
+def tensors(model: nn.Module, base: Base, optimizer: Any) -> tuple[dict[str, torch.Tensor], dict[str, Any] | None]:
     """The weights and the optimizer's tensors, and the JSON that describes the latter."""
     everything = model_tensors(model)
     # A script may unfreeze a parameter in mid-run.
@@ -84,8 +80,6 @@ def estimated_bytes(model: nn.Module, base: Base, args: Any) -> tuple[int, int]:
         checkpoint += tensor.numel() * (width * (key not in base.left_out) + state)
     if base.adapter_keys is not None:
         adapter = set(base.adapter_keys.values())
-        return checkpoint, sum(
-            each.numel() * each.element_size() for key, each in everything.items() if key in adapter
-        )
+        return checkpoint, sum(each.numel() * each.element_size() for key, each in everything.items() if key in adapter)
     dtype = small.declared_dtype(base.files.get(f"{MODEL_FILES}/{small.CONFIG}"))
     return checkpoint, sum(each.numel() * (dtype or each.dtype).itemsize for each in everything.values())

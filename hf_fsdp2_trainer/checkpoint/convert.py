@@ -37,18 +37,10 @@ _HEADS = {
 
 def export_folder(source: Path, out: Path, *, merge: bool, dtype: torch.dtype | None) -> str:
     """Returns what was written, in words."""
-    if (
-        out.resolve() == source.resolve()
-        or (out / MANIFEST).exists()
-        or (holds_model(out) and not was_exported(out))
-    ):
-        raise UserError(
-            f"{out} holds a model or a checkpoint that the export would replace. Name a new folder."
-        )
+    if out.resolve() == source.resolve() or (out / MANIFEST).exists() or (holds_model(out) and not was_exported(out)):
+        raise UserError(f"{out} holds a model or a checkpoint that the export would replace. Name a new folder.")
     if RunFolder(out).is_ours():
-        raise UserError(
-            f"{out} is a run's output folder, and the export would replace its result. Name a new one."
-        )
+        raise UserError(f"{out} is a run's output folder, and the export would replace its result. Name a new one.")
     if (source / ADAPTER_CONFIG).is_file():
         return _from_adapter(source, out, merge, dtype)
     if not source.is_dir():
@@ -132,9 +124,7 @@ def _base(name: str | None, revision: str | None, out: Path) -> Source:
 def _local_base(origin: Mapping[str, Any]) -> Source | None:
     """It only lends its key names and types, which is not worth a download."""
     name, revision = origin["name"], origin["revision"]
-    config = name and (
-        try_to_load_from_cache(name, CONFIG, revision=revision) if revision else f"{name}/{CONFIG}"
-    )
+    config = name and (try_to_load_from_cache(name, CONFIG, revision=revision) if revision else f"{name}/{CONFIG}")
     return Source(name, revision, Path(config).parent) if isinstance(config, str) else None
 
 
@@ -169,14 +159,10 @@ def _empty_model(text: bytes | None, auto: str | None = None, **sizes: int) -> A
 def _with_adapter(model: Any, settings: dict[str, Any]) -> Any:
     start = settings.get("init_lora_weights", True)
     if start not in (True, False, "gaussian", "eva", "orthogonal"):
-        raise UserError(
-            f"--merge: init_lora_weights={start} changes the base weights. Use PEFT's merge_and_unload."
-        )
+        raise UserError(f"--merge: init_lora_weights={start} changes the base weights. Use PEFT's merge_and_unload.")
     # These would have PEFT import a module that the file names, or initialise weights that are not there.
     harmless = {"auto_mapping": None, "megatron_config": None, "init_lora_weights": True}
-    plain = {key: harmless[key] for key in harmless.keys() & settings.keys()} | {
-        "base_model_name_or_path": None
-    }
+    plain = {key: harmless[key] for key in harmless.keys() & settings.keys()} | {"base_model_name_or_path": None}
     config = PeftConfig.from_peft_type(**settings | plain)
     if config.is_prompt_learning:
         raise UserError(f"--merge: a {settings['peft_type']} adapter can't be folded into the weights.")
@@ -215,9 +201,7 @@ def _write_merged(
     # What a trained copy replaces, such as a new head, the base model need not have.
     needed = {id(tensor) for name, tensor in state.items() if ".original_module." not in name}
     copies = {name: name.replace(".original_module.", ".modules_to_save.default.") for name in state}
-    unused = {
-        name: saved[copy] for name, copy in copies.items() if copy in saved and id(state[name]) not in needed
-    }
+    unused = {name: saved[copy] for name, copy in copies.items() if copy in saved and id(state[name]) not in needed}
     tensors = merged_tensors(model, _filled(model, {**saved, **unused}, base))
     plain = model.get_base_model()
     ties = getattr(plain, "all_tied_weights_keys", {})

@@ -180,9 +180,7 @@ def _split(tensors: Mapping[str, Stored]) -> list[dict[str, Stored]]:
     return parts
 
 
-def _publish(
-    out: Path, weights: Mapping[str, Mapping[str, Stored]], files: Files, stale: tuple[str, ...]
-) -> None:
+def _publish(out: Path, weights: Mapping[str, Mapping[str, Stored]], files: Files, stale: tuple[str, ...]) -> None:
     """Write everything aside, then move it in.
 
     The config goes away first and comes back last, so a kill leaves the old model, the new one, or a folder

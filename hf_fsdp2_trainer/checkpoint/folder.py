@@ -45,9 +45,7 @@ class RunFolder:
         return self.path / f"{_SAVING}{step}"
 
     def steps(self) -> list[int]:
-        names = (
-            re.fullmatch(r"checkpoint-(0|[1-9]\d*)", each.name) for each in self.path.glob("checkpoint-*/")
-        )
+        names = (re.fullmatch(r"checkpoint-(0|[1-9]\d*)", each.name) for each in self.path.glob("checkpoint-*/"))
         return sorted(int(name[1]) for name in names if name)
 
     @contextlib.contextmanager
@@ -78,9 +76,7 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except OSError as error:
-            raise UserError(
-                f"training.output_dir: {self.path} can't be written to: {error.strerror}."
-            ) from None
+            raise UserError(f"training.output_dir: {self.path} can't be written to: {error.strerror}.") from None
         self._lock = lock
         for pattern in (f"{_SAVING}*", _DELETING, "_exporting"):
             for leftover in self.path.glob(pattern):
@@ -188,9 +184,7 @@ class RunFolder:
     def prune(self, step: int, keep: int | None, best: str | None) -> None:
         """Delete the oldest checkpoints beyond `keep`, but never that of `step` or the `best`."""
         folders = [self.checkpoint(each) for each in self.steps()]
-        spare = [
-            each for each in folders if each != self.checkpoint(step) and each.name != Path(best or "").name
-        ]
+        spare = [each for each in folders if each != self.checkpoint(step) and each.name != Path(best or "").name]
         for folder in spare[: max(len(folders) - keep, 0) if keep else 0]:
             self.delete(folder)
 

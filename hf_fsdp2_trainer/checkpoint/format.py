@@ -53,8 +53,7 @@ class Checkpoint:
                     f"up to {FORMAT_VERSION}.\nUpgrade hf-fsdp2-trainer."
                 )
             files = {
-                name: {key: entry[key] for key in ("size", "xxh3_64")}
-                for name, entry in manifest["files"].items()
+                name: {key: entry[key] for key in ("size", "xxh3_64")} for name, entry in manifest["files"].items()
             }
         except UserError:
             raise
@@ -81,9 +80,7 @@ class Checkpoint:
                     raise self._damaged(f"{name} does not match its checksum")
 
         if not all(seen := ranks.gather(self.folder.is_dir())):
-            raise UserError(
-                f"rank {seen.index(False)} can't see {self.folder}. Put it on a shared file system."
-            )
+            raise UserError(f"rank {seen.index(False)} can't see {self.folder}. Put it on a shared file system.")
         try:
             ranks.together(check)
         except PermissionError as error:
@@ -121,6 +118,4 @@ class Checkpoint:
         return {key: joined(found) for key, found in pieces.items()}
 
     def tensors(self, prefix: str) -> dict[str, Stored]:
-        return {
-            key.removeprefix(prefix): each for key, each in self._tensors.items() if key.startswith(prefix)
-        }
+        return {key.removeprefix(prefix): each for key, each in self._tensors.items() if key.startswith(prefix)}

@@ -106,9 +106,7 @@ def describe_dataset(dataset: Any, args: Any) -> dict[str, Any]:
     }
     with contextlib.suppress(TypeError):
         settings["the rows in train_dataset"] = len(dataset)
-    if type(dataset) in (list, tuple) or (
-        isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom"
-    ):
+    if type(dataset) in (list, tuple) or (isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom"):
         rows = [dataset[index] for index in range(0, len(dataset), len(dataset) // 64 + 1)]
         settings["the hash of a sample of train_dataset"] = _digest(rows)
     return settings
@@ -174,9 +172,7 @@ def is_same(old: Run, new: Run) -> bool:
     return not fixed_differences(old, new) and not differences(old["adjustable"], new["adjustable"])
 
 
-def refuse_other_run(
-    old: Run, new: Run, where: Any, args: Any, *, checkpoint: Any, named: bool = False
-) -> None:
+def refuse_other_run(old: Run, new: Run, where: Any, args: Any, *, checkpoint: Any, named: bool = False) -> None:
     """`where` holds the run `old`. `checkpoint` is the one that the user could name, if there is one."""
     fixed = fixed_differences(old, new)
     adjustable = [] if named else differences(old["adjustable"], new["adjustable"])
@@ -195,9 +191,7 @@ def refuse_other_run(
 def _batch_remedy(batch: int, args: Any) -> str:
     each, left = divmod(batch, args.world_size)
     if left:
-        return (
-            f"{args.world_size} ranks can't share a batch of {batch}: use a number of ranks that divides it."
-        )
+        return f"{args.world_size} ranks can't share a batch of {batch}: use a number of ranks that divides it."
     size = max(size for size in range(1, args.per_device_train_batch_size + 1) if each % size == 0)
     also = f" with per_device_train_batch_size={size}" * (size != args.per_device_train_batch_size)
     return f"On {args.world_size} ranks, gradient_accumulation_steps={each // size}{also} restores the batch."

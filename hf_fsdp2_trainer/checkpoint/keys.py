@@ -112,9 +112,7 @@ class Conversion:
         try:
             outputs = run(Stored.meta)
         except (RuntimeError, ValueError) as error:
-            raise UserError(
-                f"the tensors that make up {first} are incomplete or misshapen: {error}"
-            ) from None
+            raise UserError(f"the tensors that make up {first} are incomplete or misshapen: {error}") from None
         group.names = list(outputs)
         if not _stacks_rows(group.converter):
             return computed(outputs, lambda: run(Stored.whole), self._latest)
@@ -139,9 +137,7 @@ class Conversion:
         """The model's tensors under the files' keys. Tied names give the same object."""
         covered = {id(tensors[name]) for name in self.tensors if name in tensors}
         rest: dict[str, Stored] = {}
-        for name in sorted(
-            tensors, key=lambda name: name in getattr(self.model, "all_tied_weights_keys", ())
-        ):
+        for name in sorted(tensors, key=lambda name: name in getattr(self.model, "all_tied_weights_keys", ())):
             if id(tensors[name]) not in covered:
                 covered.add(id(tensors[name]))
                 rest[name] = tensors[name]

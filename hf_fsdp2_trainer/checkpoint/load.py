@@ -130,9 +130,7 @@ def load_pretrained(model: nn.Module, source: Source, *, skip: Collection[str] =
         targets.deal_rows(find)
 
 
-def load_from_rank0(
-    model: nn.Module, tensors: dict[str, torch.Tensor] | None, *, skip: Collection[str] = ()
-) -> None:
+def load_from_rank0(model: nn.Module, tensors: dict[str, torch.Tensor] | None, *, skip: Collection[str] = ()) -> None:
     """The same from rank 0's `tensors`, keyed by the model's own names. The dict is emptied. Collective."""
     targets = Targets(model, skip=skip)
     everything = model_tensors(model)

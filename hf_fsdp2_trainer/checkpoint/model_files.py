@@ -156,9 +156,7 @@ def processor_files(files: Files) -> Files:
 
 def _same(old: Files, new: Files) -> bool:
     def parsed(files: Files) -> dict[str, Any]:
-        values: Any = {
-            name: json.loads(text) if name.endswith(".json") else text for name, text in files.items()
-        }
+        values: Any = {name: json.loads(text) if name.endswith(".json") else text for name, text in files.items()}
         # What the last call to the tokenizer happened to ask for.
         values.get("tokenizer.json", {}).update(truncation=None, padding=None)
         return values
@@ -216,9 +214,7 @@ def with_dtype(config: bytes, dtype: torch.dtype) -> bytes:
 
     def stamped(raw: dict) -> dict:
         nested = {
-            key: stamped(value)
-            for key, value in raw.items()
-            if key.endswith("_config") and isinstance(value, dict)
+            key: stamped(value) for key, value in raw.items() if key.endswith("_config") and isinstance(value, dict)
         }
         return raw | nested | {key: name for key in ("dtype", "torch_dtype") if raw.get(key)}
 

@@ -72,9 +72,7 @@ class _Planner(dcp.SavePlanner):
         """Checks that each element is written once. The stock check takes the square of the ranks."""
         written: Counter[tuple[str, int]] = Counter()
         for item in (item for plan in all_plans for item in plan.items):
-            written[item.index.fqn, math.prod(item.tensor_data.size)] += math.prod(
-                item.tensor_data.chunk.sizes
-            )
+            written[item.index.fqn, math.prod(item.tensor_data.size)] += math.prod(item.tensor_data.chunk.sizes)
         for (name, whole), count in written.items():
             if count != whole:
                 raise Failure(f"the ranks disagree on {name}: they hold {count} of its {whole} elements")
@@ -116,9 +114,7 @@ class _Writer(dcp.StorageWriter):
         tensors = {item.index.fqn: held(planner.resolve_data(item)) for item in plan.items}
         places = {item.index.fqn: {OFFSETS: item.index.offset} for item in plan.items}
         done: Future = Future()
-        done.set_result(
-            [(name, write_safetensors(self.folder / name, tensors, {SHARDING_INFO: json.dumps(places)}))]
-        )
+        done.set_result([(name, write_safetensors(self.folder / name, tensors, {SHARDING_INFO: json.dumps(places)}))])
         return done
 
     def finish(self, metadata: dcp.Metadata, results: list[list[Any]]) -> None:
@@ -174,9 +170,7 @@ class Saver:
         if copy:
             for piece in pieces.values():
                 piece.rows = piece.rows.to("cpu", copy=True)
-        self._thread = threading.Thread(
-            target=self._write, args=(pieces, _Writer(folder, files, commit)), daemon=True
-        )
+        self._thread = threading.Thread(target=self._write, args=(pieces, _Writer(folder, files, commit)), daemon=True)
         self._thread.start()
 
     def _write(self, pieces: dict[str, Piece], writer: _Writer) -> None:

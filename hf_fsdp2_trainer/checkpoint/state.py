@@ -139,12 +139,8 @@ def _sharded_like(param: Any, stored: Stored) -> torch.Tensor:
     if not isinstance(param, DTensor):
         return rows.to(param.device)
     whole = stored.meta()
-    tensor = DTensor.from_local(
-        rows, param.device_mesh, param.placements, shape=whole.shape, stride=whole.stride()
-    )
-    return tensor.to(
-        param.device
-    )  # `from_local` moved it to the mesh's device, where offloaded shards are not
+    tensor = DTensor.from_local(rows, param.device_mesh, param.placements, shape=whole.shape, stride=whole.stride())
+    return tensor.to(param.device)  # `from_local` moved it to the mesh's device, where offloaded shards are not
 
 
 def schedule_state(optimizer: Any, scheduler: Any) -> dict[str, Any]:
@@ -169,9 +165,7 @@ def restore_schedule(optimizer: Any, scheduler: Any, saved: Mapping[str, Any], *
                     scheduler.step()
         return
     state = scheduler.state_dict()
-    scheduler.load_state_dict(
-        state | {key: decode(value) for key, value in saved["scheduler"].items() if key in state}
-    )
+    scheduler.load_state_dict(state | {key: decode(value) for key, value in saved["scheduler"].items() if key in state})
     for group, values in zip(optimizer.param_groups, saved["groups"], strict=True):
         for key in group.keys() & values.keys():
             if isinstance(group[key], torch.Tensor):
@@ -199,9 +193,7 @@ def restore_random(state: Mapping[str, torch.Tensor], device: torch.device) -> N
     python_gauss, numpy_gauss = (None if math.isnan(each) else each for each in state["gaussians"].tolist())
     random.setstate((3, tuple(state["python"].tolist()), python_gauss))
     *keys, position = state["numpy"].tolist()
-    np.random.set_state(
-        ("MT19937", np.array(keys, np.uint32), position, numpy_gauss is not None, numpy_gauss or 0.0)
-    )
+    np.random.set_state(("MT19937", np.array(keys, np.uint32), position, numpy_gauss is not None, numpy_gauss or 0.0))
     torch.set_rng_state(state["cpu"])
     if device.type != "cpu" and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)

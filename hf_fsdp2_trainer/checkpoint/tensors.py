@@ -68,11 +68,7 @@ class Stored:
 
     def to(self, dtype: torch.dtype | None) -> "Stored":
         """In another floating-point type. Integers stay as they are."""
-        if (
-            dtype is None
-            or dtype == self.dtype
-            or not (self.dtype.is_floating_point and dtype.is_floating_point)
-        ):
+        if dtype is None or dtype == self.dtype or not (self.dtype.is_floating_point and dtype.is_floating_point):
             return self
         return Stored(self.shape, dtype, lambda start, stop: self.read(start, stop).to(dtype))
 
@@ -153,9 +149,7 @@ def open_safetensors(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
         def read(start: int, stop: int) -> torch.Tensor:
             rows = torch.empty(stop - start, *shape[1:], dtype=dtype, device="cpu")
             with path.open("rb") as file:
-                file.seek(
-                    8 + length + entry["data_offsets"][0] + start * math.prod(shape[1:]) * dtype.itemsize
-                )
+                file.seek(8 + length + entry["data_offsets"][0] + start * math.prod(shape[1:]) * dtype.itemsize)
                 if file.readinto(as_bytes(rows)) != rows.nbytes:
                     raise UserError(f"{path} ends in the middle of {name}.")
             activity.note()

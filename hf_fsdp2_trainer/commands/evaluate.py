@@ -59,9 +59,7 @@ def run(recipe: Recipe, json: bool = False) -> int:
     lines = [_scored(prompt, text) for prompt, text in zip(prompts, answers, strict=True)]
     ranks.on_main(lambda: _write(path, lines))
 
-    scores = {
-        key: sum(line[key] for line in lines) / len(lines) for key in ("exact_match", "relaxed_accuracy")
-    }
+    scores = {key: sum(line[key] for line in lines) / len(lines) for key in ("exact_match", "relaxed_accuracy")}
     console.say(
         f"Exact match {scores['exact_match']:.1%}, relaxed accuracy {scores['relaxed_accuracy']:.1%}, "
         f"on {len(lines):,} rows. The answers are in {path}",

@@ -18,8 +18,6 @@ _DTYPES = {
 def run(source: str | Path, out: str | Path, merge: bool = False, dtype: str | None = None) -> int:
     if dtype is not None and dtype not in _DTYPES:
         raise UserError(f"--dtype: {dtype} is not one of {', '.join(_DTYPES)}.")
-    what = export_folder(
-        Path(source).expanduser(), Path(out).expanduser(), merge=merge, dtype=_DTYPES.get(dtype or "")
-    )
+    what = export_folder(Path(source).expanduser(), Path(out).expanduser(), merge=merge, dtype=_DTYPES.get(dtype or ""))
     say(f"The {what} is in {out}.")
     return 0

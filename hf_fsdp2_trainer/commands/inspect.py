@@ -119,9 +119,7 @@ def _summary(recipe: "Recipe", prepared: Prepared) -> list[str]:
     lines = []
     for report in itertools.chain(*prepared.reports.values()):
         formats = report.with_prefix("format:")
-        found = ", ".join(
-            name if len(formats) == 1 else f"{name} ({rows:,})" for name, rows in formats.items()
-        )
+        found = ", ".join(name if len(formats) == 1 else f"{name} ({rows:,})" for name, rows in formats.items())
         lines.append(f"{report.name}: {count(report.tally.rows, 'row')}; format: {found or 'none found'}")
     for side, examples in (("Training", prepared.train), ("Evaluation", prepared.eval)):
         if examples is not None and len(examples):

@@ -18,11 +18,7 @@ def run(recipe: Recipe, *, json: bool = False, fit: bool = False) -> int:
     if fit:
         say(f"As given: {report.verdict(plan)}\nTrying other settings, a few seconds each.")
         plan, advice, extra = _search(plan)
-    print(
-        dumps(report.as_json(plan) | extra)
-        if json
-        else printable(f"{report.describe(plan)}\n{advice}".rstrip())
-    )
+    print(dumps(report.as_json(plan) | extra) if json else printable(f"{report.describe(plan)}\n{advice}".rstrip()))
     return 0 if plan.fits else 1
 
 
@@ -48,9 +44,7 @@ def _search(plan: Plan) -> tuple[Plan, str, dict[str, Any]]:
     if found.plan.job.sharding.cpu_offload:
         if hardware.host_memory is None:
             needed = size(found.plan.training_host_bytes * hardware.ranks_per_node)
-            advice += (
-                f"\nEach node needs {needed} of host memory. If yours have less, set hardware.host_memory."
-            )
+            advice += f"\nEach node needs {needed} of host memory. If yours have less, set hardware.host_memory."
         if other := search.without_cpu_offload():
             gain = found.plan.speed().step_seconds / other.plan.speed().step_seconds
             advice += f"\nOr, with no CPU offload and an estimated {gain:.1f} times the speed:\n"

@@ -48,9 +48,7 @@ def attach_to_turn(turn: Turn, kind: MediaKind, key: str, value: Any, what: str)
     if not slots:
         turn.parts[:0] = [Attachment(kind, one) for one in values]
     elif len(slots) != len(values):
-        raise BadRow(
-            f'{what} has {_count(len(slots), f"<{kind}> marker")} but its "{key}" lists {len(values)}.'
-        )
+        raise BadRow(f'{what} has {_count(len(slots), f"<{kind}> marker")} but its "{key}" lists {len(values)}.')
     for slot, one in zip(slots, values, strict=False):
         slot.value = one
 

@@ -95,15 +95,12 @@ class Builder:
                 tally = writer.tally
                 listed += done.bad[: report.LISTED - len(listed)]
                 if not to_the_end and tally.bad and self.config.on_bad_row == "stop":
-                    raise report.refusal(
-                        origin.name, origin.places(), tally, listed, self.config, whole=False
-                    )
+                    raise report.refusal(origin.name, origin.places(), tally, listed, self.config, whole=False)
             return writer.finish(key, flat)
 
     def _unwritable(self, error: OSError) -> UserError:
         return UserError(
-            f"The data cache {self.root} can't be written: {error.strerror}. "
-            "Set data.cache_dir to another folder."
+            f"The data cache {self.root} can't be written: {error.strerror}. Set data.cache_dir to another folder."
         )
 
     def _encode(
@@ -202,6 +199,4 @@ class _Progress:
             if self._live:
                 self._bar.update(self._task, completed=self._rows, refresh=True)
             else:
-                console.say(
-                    f"{self._label}: {self._rows:,}{f' of {self._total:,}' if self._total else ''} rows"
-                )
+                console.say(f"{self._label}: {self._rows:,}{f' of {self._total:,}' if self._total else ''} rows")

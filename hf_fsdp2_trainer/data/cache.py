@@ -44,9 +44,7 @@ class Tally:
         self.cut_tokens += other.cut_tokens
         # Rows can each have columns of their own, and the tally must not grow with them.
         facts = [
-            f
-            for f in other.facts
-            if f in self.facts or len(self.facts) < 200 or not f.startswith(("unused:", "role:"))
+            f for f in other.facts if f in self.facts or len(self.facts) < 200 or not f.startswith(("unused:", "role:"))
         ]
         for fact in facts:
             self.facts[fact] += other.facts[fact]

@@ -107,9 +107,7 @@ class Row:
                 "supervised fine-tuning. To learn the chosen answers alone, set "
                 "data.columns={completion: chosen}, or {messages: chosen} if it holds whole chats."
             )
-        verdicts = {
-            key: key_of(self._fields[key]) for key in {"kto_tag", "label"} - taken if key in self._fields
-        }
+        verdicts = {key: key_of(self._fields[key]) for key in {"kto_tag", "label"} - taken if key in self._fields}
         has_answer = not self._theirs.keys().isdisjoint(("completion", "messages", "conversations", "output"))
         # Beside columns of other names, a label of 0 is more likely a class.
         bad_labels = _FALSE if "completion" in self._fields else ("false",) if has_answer else ()
@@ -158,9 +156,7 @@ class Row:
         if question and answer:
             return f" Set data.columns={{prompt: {question}, completion: {answer}}}."
         for ours in [missing] if missing else [names[0] for names in FORMATS.values()]:
-            if near := difflib.get_close_matches(
-                ours, [key for key in keys if key not in OURS], n=1, cutoff=0.75
-            ):
+            if near := difflib.get_close_matches(ours, [key for key in keys if key not in OURS], n=1, cutoff=0.75):
                 return f' If "{near[0]}" means "{ours}", set data.columns={{{ours}: {near[0]}}}.'
         return " Name them in data.columns: {prompt: ..., completion: ...}, {messages: ...} or {text: ...}."
 

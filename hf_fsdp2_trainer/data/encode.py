@@ -66,9 +66,7 @@ class Encoder:
         self.config = config
         self._tokenizer = tokenizer = tokenizer_of(processor)
         if type(tokenizer).__name__ == "MistralCommonBackend":
-            raise UserError(
-                "mistral-common tokenizers have no Jinja chat template. Use the model's tokenizer.json."
-            )
+            raise UserError("mistral-common tokenizers have no Jinja chat template. Use the model's tokenizer.json.")
         self.template: Template | None = None
         self._labeller: Labeller | None = None
         self._no_template: UserError | None = None
@@ -149,9 +147,7 @@ class Encoder:
         parts = [opening + ids[start:end] for start, end in itertools.pairwise(cuts)]
         return [Encoded(part, bytearray(b"\1" * len(part))) for part in parts]
 
-    def _chat(
-        self, chat: Conversation, folders: Sequence[Path], findings: Findings, questions: bool
-    ) -> Encoded:
+    def _chat(self, chat: Conversation, folders: Sequence[Path], findings: Findings, questions: bool) -> Encoded:
         placed: list[Placed] = []
         if attachments := chat.attachments:
             if self._placer is None:
@@ -168,9 +164,7 @@ class Encoder:
             labelled = self._labeller.label(chat)
             text, spans = labelled.text, labelled.spans
             for stop, number in self._stops.items():
-                if any(
-                    text.endswith(stop, 0, own[-1][1]) for at, own in spans.items() if chat.turns[at].learn
-                ):
+                if any(text.endswith(stop, 0, own[-1][1]) for at, own in spans.items() if chat.turns[at].learn):
                     findings.facts.add(f"stop:{number}")
             findings.facts.update(f"left out:{what}" for what in labelled.left_out)
             findings.facts.update(f"role:{turn.role}" for turn in chat.turns if turn.role not in ROLES)
@@ -205,10 +199,7 @@ class Encoder:
         for turn in chat.turns:
             parts = [escape(part, thinks=turn.role == "assistant") for part in turn.parts]
             if parts != turn.parts or turn.reasoning or turn.calls or turn.name or turn.call_id:
-                calls = [
-                    type(call)(escape(call.name), escape(call.arguments), escape(call.id))
-                    for call in turn.calls
-                ]
+                calls = [type(call)(escape(call.name), escape(call.arguments), escape(call.id)) for call in turn.calls]
                 extras = {key: escape(getattr(turn, key)) for key in ("reasoning", "name", "call_id")}
                 turn = dataclasses.replace(turn, parts=parts, calls=calls, **extras)
             turns.append(turn)
@@ -219,21 +210,13 @@ class Encoder:
         return dataclasses.replace(chat, turns=turns, tools=tools, options=options)
 
     def _may_need_escapes(self, turn: Turn) -> bool:
-        return bool(turn.reasoning or turn.calls or turn.name or turn.call_id) or self.tokens.is_spelled_in(
-            turn.text
-        )
+        return bool(turn.reasoning or turn.calls or turn.name or turn.call_id) or self.tokens.is_spelled_in(turn.text)
 
     def _bare_pair(self, chat: Conversation) -> tuple[str, dict[int, list[Span]]]:
         """With no chat template, a completion continues its prompt."""
         if self._no_template:
             raise self._no_template
-        if (
-            not chat.is_pair
-            or len(chat.turns) != 2
-            or chat.tools
-            or chat.attachments
-            or chat.turns[1].reasoning
-        ):
+        if not chat.is_pair or len(chat.turns) != 2 or chat.tools or chat.attachments or chat.turns[1].reasoning:
             raise Refused(
                 "this row needs a chat template, and the model has none, as is usual for a base model. Set "
                 "model.chat_template to a Jinja file, or use the model's instruct version. Plain text, and a "
@@ -247,9 +230,7 @@ class Encoder:
     ) -> tuple[Encoded, list[tuple[Placed, int, int]]]:
         """`spans` are learned, or with `invert` all else is. Also gives where the media are."""
         slots = self._placer.slots(text, placed) if self._placer else []
-        edges = sorted(
-            {0, len(text), *(edge for span in spans for edge in span), *(e for s in slots for e in s.span)}
-        )
+        edges = sorted({0, len(text), *(edge for span in spans for edge in span), *(e for s in slots for e in s.span)})
         media = {slot.span[0]: slot for slot in slots}
         pieces = [media[a].text if a in media else text[a:b] for a, b in itertools.pairwise(edges)]
         ids, ranges = self.tokens.encode(pieces)

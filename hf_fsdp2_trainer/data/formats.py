@@ -11,9 +11,7 @@ from .types import IGNORE, BadRow
 from .values import PRINTED, as_text, check_nesting, is_blank, key_of, kind_of, structured
 
 _MESSAGES_IN_A_CELL = re.compile(r'\[\s*\{\s*"(role|content)"\s*:.*\}\s*\]\Z', re.DOTALL)
-_PRINTED_MESSAGES = re.compile(
-    r"""(?=\[?\{'\w+': ).*?'(role|from)': '(system|user|assistant|human|gpt)'""", re.DOTALL
-)
+_PRINTED_MESSAGES = re.compile(r"""(?=\[?\{'\w+': ).*?'(role|from)': '(system|user|assistant|human|gpt)'""", re.DOTALL)
 
 
 def read_row(row: Row, *, system: str | None, sees: bool) -> Conversation | Document | Tokenised:
@@ -40,11 +38,7 @@ def read_row(row: Row, *, system: str | None, sees: bool) -> Conversation | Docu
         refuse_clip(row.fields, "the row")
     link_calls(conversation.turns)
     for number, turn in enumerate(conversation.turns, 1):
-        if (
-            turn.role == "assistant"
-            and turn.learn
-            and not (turn.text.strip() or turn.calls or turn.reasoning)
-        ):
+        if turn.role == "assistant" and turn.learn and not (turn.text.strip() or turn.calls or turn.reasoning):
             raise BadRow(f"the assistant's answer (turn {number}) is empty.")
     return conversation
 

@@ -66,9 +66,7 @@ def open_source(source: Any, name: str) -> BinaryIO:
 
 def check_size(size: tuple[int, int], name: str) -> None:
     if size[0] * size[1] > MAX_PIXELS:
-        raise BadRow(
-            f"{name} is {size[0]} x {size[1]} pixels, above the limit of {MAX_PIXELS:,}. Scale it down."
-        )
+        raise BadRow(f"{name} is {size[0]} x {size[1]} pixels, above the limit of {MAX_PIXELS:,}. Scale it down.")
 
 
 @contextmanager

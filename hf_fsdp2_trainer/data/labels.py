@@ -99,9 +99,7 @@ class Labeller:
             if _TAG.sub("", tagged) == text:
                 break
         else:
-            raise BadRow(
-                f"the chat template rewrites the text of a message, so its labels can't be found. {OFFER}"
-            )
+            raise BadRow(f"the chat template rewrites the text of a message, so its labels can't be found. {OFFER}")
         last = chat.turns[-1]
         closer = template.closers.get(bool(last.calls), "") if last.role == "assistant" else ""
         found = list(_TAG.finditer(tagged))
@@ -149,9 +147,7 @@ class Labeller:
     def _may_stay_open(self, chat: Conversation, tag: _Tag, after: _Tag | None) -> bool:
         if tag.kind == "call" or not tag.text.endswith("c7qZ"):
             return False
-        return self.template.only_last_turn_ends or (
-            after is not None and chat.turns[after.turn].role == "assistant"
-        )
+        return self.template.only_last_turn_ends or (after is not None and chat.turns[after.turn].role == "assistant")
 
     def _start(
         self,
@@ -181,9 +177,7 @@ class Labeller:
             self._headers[key] = length or 0
         return origin + self._headers[key]
 
-    def _prompt_length(
-        self, chat: Conversation, known: list[Message], before: _Tag | None, gap: str
-    ) -> int | None:
+    def _prompt_length(self, chat: Conversation, known: list[Message], before: _Tag | None, gap: str) -> int | None:
         """How much of `gap`, which runs from the text before a turn to its own, the model would be given."""
 
         def tail(prompt: bool) -> str | None:

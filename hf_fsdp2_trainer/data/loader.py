@@ -25,9 +25,7 @@ class MicroBatch:
     targets: Tensor
 
     def map(self, move: Any) -> "MicroBatch":
-        inputs = {
-            key: move(value) if isinstance(value, Tensor) else value for key, value in self.inputs.items()
-        }
+        inputs = {key: move(value) if isinstance(value, Tensor) else value for key, value in self.inputs.items()}
         return MicroBatch(inputs, self.lengths, move(self.positions), move(self.targets))
 
 
@@ -102,9 +100,7 @@ class Steps:
         bad: dict[int, str] = {}
         rounds, _ = self._deal(indices)
         batches = [self._micro_batch(indices[round_[self.rank]].tolist(), bad) for round_ in rounds]
-        tokens, labels = (
-            int(counts[indices].sum()) for counts in (self.examples.lengths, self.examples.label_counts)
-        )
+        tokens, labels = (int(counts[indices].sum()) for counts in (self.examples.lengths, self.examples.label_counts))
         return Step(batches, len(indices), tokens, labels, tuple(indices.tolist()), bad)
 
     def _micro_batch(self, indices: list[int], bad: dict[int, str]) -> MicroBatch:

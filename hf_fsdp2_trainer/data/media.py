@@ -30,9 +30,7 @@ def resolve(value: Any, kind: MediaKind, folders: Folders, cache_dir: str | os.P
         if not value:
             raise BadRow("a video is given as a list of frames, and the list is empty.")
         frames = [_locate(frame, "image", folders, Path(cache_dir)) for frame in value]
-        return Media(
-            kind, tuple(source for source, _ in frames), f"the video that starts with {frames[0][1]}"
-        )
+        return Media(kind, tuple(source for source, _ in frames), f"the video that starts with {frames[0][1]}")
     return Media(kind, *_locate(value, kind, folders, Path(cache_dir)))
 
 
@@ -50,11 +48,7 @@ def _locate(value: Any, kind: MediaKind, folders: Folders, cache_dir: Path) -> t
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if not isinstance(value, str) or not value.strip():
-        found = (
-            "nothing"
-            if value is None or isinstance(value, str)
-            else f"a value of type {type(value).__name__}"
-        )
+        found = "nothing" if value is None or isinstance(value, str) else f"a value of type {type(value).__name__}"
         raise BadRow(f"the row has {found} for one {kind}. Give a path, a URL, base64 or bytes.")
 
     scheme = value[:8].lower()

@@ -60,12 +60,7 @@ def read_turns(value: Any, column: str) -> list[Turn]:
         if turn.role == "call":
             turn.role = "assistant"
             # These formats give the text beside a call, and each parallel call, a message of its own.
-            if (
-                turns
-                and turns[-1].role == "assistant"
-                and turns[-1].learn == turn.learn
-                and not turn.reasoning
-            ):
+            if turns and turns[-1].role == "assistant" and turns[-1].learn == turn.learn and not turn.reasoning:
                 turns[-1].calls += turn.calls
                 turns[-1].unused += turn.unused
                 continue

@@ -97,9 +97,7 @@ class Files:
         try:
             slices = ReadInstruction.from_spec(self.split).to_absolute({self.split.partition("[")[0]: total})
         except ValueError as error:
-            raise UserError(
-                f'{self.name}: the split "{self.split}" is not like "train[:10%]": {error}'
-            ) from None
+            raise UserError(f'{self.name}: the split "{self.split}" is not like "train[:10%]": {error}') from None
         for part in slices:
             yield from itertools.islice(self._all_rows(), part.from_, part.to)
 
@@ -140,9 +138,7 @@ class PythonRows:
 
     def rows(self) -> Iterator[RawRow]:
         by_index = not hasattr(self.source, "__iter__")
-        for index, row in enumerate(
-            map(self.source.__getitem__, range(len(self.source))) if by_index else self.source
-        ):
+        for index, row in enumerate(map(self.source.__getitem__, range(len(self.source))) if by_index else self.source):
             try:
                 check_nesting(row)
             except BadRow as bad:
@@ -177,9 +173,7 @@ def from_python(rows: Any, name: str, columns: dict[str, str]) -> Origin:
     if (pandas := sys.modules.get("pandas")) and isinstance(rows, pandas.DataFrame):
         rows = rows.to_dict("records")
     if isinstance(rows, Mapping):
-        raise UserError(
-            f"{name} has the keys {list(rows)[:10]}, not rows. Pass one split, or a list of dicts."
-        )
+        raise UserError(f"{name} has the keys {list(rows)[:10]}, not rows. Pass one split, or a list of dicts.")
     if isinstance(rows, (str, Path)):
         raise UserError(f"{name} takes rows. Give a path as DataConfig(train=...) or DataConfig(eval=...).")
     if not hasattr(rows, "__iter__") and not (hasattr(rows, "__getitem__") and hasattr(rows, "__len__")):

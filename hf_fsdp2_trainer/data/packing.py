@@ -18,9 +18,7 @@ def deal(lengths: Sequence[int], costs: Sequence[float], ranks: int, budget: int
     bins += [[] for _ in range(-len(bins) % ranks)]
     # A round takes as long as its dearest micro-batch, so like goes with like.
     bins.sort(key=lambda members: -sum(costs[index] for index in members))
-    return [
-        [sorted(members) for members in bins[start : start + ranks]] for start in range(0, len(bins), ranks)
-    ]
+    return [[sorted(members) for members in bins[start : start + ranks]] for start in range(0, len(bins), ranks)]
 
 
 def busy_and_elapsed(rounds: list[Round], costs: Sequence[float]) -> tuple[float, float]:
@@ -29,9 +27,7 @@ def busy_and_elapsed(rounds: list[Round], costs: Sequence[float]) -> tuple[float
     return sum(sum(load) / len(load) for load in loads), sum(max(load) for load in loads)
 
 
-def _pack(
-    order: list[int], lengths: Sequence[int], costs: Sequence[float], ranks: int, budget: int
-) -> list[list[int]]:
+def _pack(order: list[int], lengths: Sequence[int], costs: Sequence[float], ranks: int, budget: int) -> list[list[int]]:
     if max(lengths, default=0) > budget:
         raise ValueError(f"an example of {max(lengths)} tokens is over the budget of {budget}")
     fewest = ceil(sum(lengths) / (budget * ranks))

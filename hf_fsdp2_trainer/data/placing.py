@@ -39,13 +39,9 @@ class Placer:
         self._patterns = {}
         for kind, placeholder in self._placeholder.items():
             before, after = template.wrapper(kind, placeholder) if template else ("", "")
-            self._patterns[kind] = re.compile(
-                f"({re.escape(before)})?{re.escape(placeholder)}({re.escape(after)})?"
-            )
+            self._patterns[kind] = re.compile(f"({re.escape(before)})?{re.escape(placeholder)}({re.escape(after)})?")
 
-    def locate(
-        self, attachments: list[Attachment], folders: Sequence[Path], files: list[str]
-    ) -> list[Placed]:
+    def locate(self, attachments: list[Attachment], folders: Sequence[Path], files: list[str]) -> list[Placed]:
         """Adds to `files` the paths that the answer depends on, before anything can go wrong."""
         placed = []
         for attachment in attachments:

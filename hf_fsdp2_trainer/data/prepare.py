@@ -79,9 +79,7 @@ def prepare_data(
         for side, own in origins.items():
             for origin in own:
                 built = builder.build(origin, questions=side == "eval" or bool(fraction), to_the_end=tolerant)
-                reports[side].append(
-                    Report(origin.name, tuple(origin.places()), built, cache.tally_of(built))
-                )
+                reports[side].append(Report(origin.name, tuple(origin.places()), built, cache.tally_of(built)))
                 if not tolerant:
                     reports[side][-1].check(config)
         return reports
@@ -101,9 +99,7 @@ def prepare_data(
     train, held = (_examples(reports[side]) if side in reports else None for side in ("train", "eval"))
     if fraction and train is not None and (len(train) or not tolerant):
         if len(train) < 2:
-            raise UserError(
-                f"data.eval={fraction} holds out part of the training data, which has one example."
-            )
+            raise UserError(f"data.eval={fraction} holds out part of the training data, which has one example.")
         train, held = (_examples(reports["train"], Holdout(fraction, seed, side)) for side in (False, True))
     every = [report for own in reports.values() for report in own]
     notes = [line for report in every for line in (*report.notes(config), *report.skipped())]
@@ -116,24 +112,16 @@ def _in_a_job() -> bool:
 
 
 def _fraction(value: Any) -> float | None:
-    if (
-        isinstance(value, str)
-        and (number := re.fullmatch(r"(\d*\.?\d+) ?(%?)", value))
-        and not os.path.exists(value)
-    ):
+    if isinstance(value, str) and (number := re.fullmatch(r"(\d*\.?\d+) ?(%?)", value)) and not os.path.exists(value):
         value = float(number[1]) / (100 if number[2] else 1)
     if not isinstance(value, (int, float)):
         return None
     if not 0 < value < 1:
-        raise UserError(
-            f"data.eval={value}: a number is the fraction of data.train to hold out, such as 0.05."
-        )
+        raise UserError(f"data.eval={value}: a number is the fraction of data.train to hold out, such as 0.05.")
     return float(value)
 
 
-def _origins(
-    side: str, setting: Any, rows: Any, columns: dict[str, str], folder: Path | None
-) -> list[Origin]:
+def _origins(side: str, setting: Any, rows: Any, columns: dict[str, str], folder: Path | None) -> list[Origin]:
     if rows is not None and setting is not None:
         raise UserError(f"data.{side} and {side}_dataset both give the data. Keep one of them.")
     if rows is not None:

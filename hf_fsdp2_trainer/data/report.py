@@ -47,9 +47,7 @@ def refusal(
     else:
         if tally.bad > 1:
             lines.append(f"{among} are bad; `hf-fsdp2 inspect` lists them all.")
-        lines.append(
-            "Mend the row, or set data.on_bad_row=skip to leave such rows out (they are counted and listed)."
-        )
+        lines.append("Mend the row, or set data.on_bad_row=skip to leave such rows out (they are counted and listed).")
     return UserError("\n".join(lines))
 
 
@@ -83,9 +81,7 @@ class Report:
             listed = list(itertools.islice(cache.bad_rows(self.folder), LISTED))
             raise refusal(self.name, self.places, tally, listed, config, whole=True)
         if tally.bad + tally.facts["unlabelled"] + tally.facts["cut to nothing"] == tally.rows:
-            raise UserError(
-                "\n".join([f"{self.name} has no labelled token to learn from.", *self.notes(config)])
-            )
+            raise UserError("\n".join([f"{self.name} has no labelled token to learn from.", *self.notes(config)]))
 
     def _rows(self, fact: str) -> str:
         file, position = self.tally.first[fact]
@@ -102,18 +98,14 @@ class Report:
             "spelled": "special tokens are spelled in the messages of {}, and stay plain text",
             "no system": "data.system is not applied to plain text or tokens, in {}",
         }
-        notes = [
-            wording.format(self._rows(fact)) for fact, wording in wordings.items() if self.tally.facts[fact]
-        ]
+        notes = [wording.format(self._rows(fact)) for fact, wording in wordings.items() if self.tally.facts[fact]]
         for what in self.with_prefix("left out:"):
             notes.append(
                 f"the chat template leaves out {what} in {self._rows(f'left out:{what}')}. "
                 "To keep that, set model.chat_template"
             )
         for role in self.with_prefix("role:"):
-            notes.append(
-                f'the unusual role "{role}" goes to the template as it is, in {self._rows(f"role:{role}")}'
-            )
+            notes.append(f'the unusual role "{role}" goes to the template as it is, in {self._rows(f"role:{role}")}')
         notes += self.with_prefix("warning:")
         if unused := list(self.with_prefix("unused:")):
             notes.append(f"columns that are not used: {', '.join(unused[:12])}{', ...' * (len(unused) > 12)}")

@@ -54,23 +54,17 @@ def _checked(spec: Any, setting: str) -> dict[str, Any]:
     try:
         codecs.lookup(spec.get("encoding", "utf-8"))
     except LookupError:
-        raise UserError(
-            f'{setting}: there is no encoding "{spec["encoding"]}". Try cp1252 or utf-8.'
-        ) from None
+        raise UserError(f'{setting}: there is no encoding "{spec["encoding"]}". Try cp1252 or utf-8.') from None
     return spec
 
 
 class _Finder:
-    def __init__(
-        self, spec: dict[str, Any], setting: str, columns: dict[str, str], places: list[Path]
-    ) -> None:
+    def __init__(self, spec: dict[str, Any], setting: str, columns: dict[str, str], places: list[Path]) -> None:
         self.spec = spec
         self.setting = setting
         self.places = places
         self.path: str = spec["path"]
-        self.columns = (
-            column_names.checked(spec["columns"], f"{setting}.columns") if "columns" in spec else columns
-        )
+        self.columns = column_names.checked(spec["columns"], f"{setting}.columns") if "columns" in spec else columns
         self.split: str | None = spec.get("split")
         self.usual_splits = ("train",) if self.setting == "data.train" else ("validation", "test")
 
@@ -174,9 +168,7 @@ class _Finder:
             return self._loaded(str(folder))
         paths = [path for path in paths if kind_of_file(path) != "text"] or paths
         if not paths:
-            raise UserError(
-                f"{self.setting}: the folder {folder} has no JSON, CSV, Parquet, Arrow or text files."
-            )
+            raise UserError(f"{self.setting}: the folder {folder} has no JSON, CSV, Parquet, Arrow or text files.")
         return self._files(self._of_split(paths, folder))
 
     def _by_split(self, paths: list[Path], folder: Path) -> dict[str, list[Path]]:
@@ -224,14 +216,10 @@ class _Finder:
 
         if "encoding" in self.spec:
             raise UserError(f"{self.setting}: encoding is for local files, and {path} is not one. Remove it.")
-        options = {
-            key: self.spec[key] for key in ("name", "data_files", "data_dir", "revision") if key in self.spec
-        }
+        options = {key: self.spec[key] for key in ("name", "data_files", "data_dir", "revision") if key in self.spec}
         try:
             loaded = datasets.load_dataset(path, split=self.split, **options)
-        except (
-            Exception
-        ) as error:  # It raises a dozen kinds, for faults of the name, the files or the network.
+        except Exception as error:  # It raises a dozen kinds, for faults of the name, the files or the network.
             cause = str(error.__cause__ or error).strip()[:400] or type(error).__name__
             if os.path.exists(path) or path in _BUILDERS:
                 raise UserError(f"{self.setting}: {path} can't be loaded: {cause}") from None
@@ -241,9 +229,7 @@ class _Finder:
             ) from None
         split = self.split or self._choose_split(list(loaded))
         rows = loaded if self.split else loaded[split]
-        return DatasetRows(
-            f"{path} ({split})", self.columns, rows, Path(path) if os.path.isdir(path) else None
-        )
+        return DatasetRows(f"{path} ({split})", self.columns, rows, Path(path) if os.path.isdir(path) else None)
 
 
 def _split_names(split: str) -> list[str]:

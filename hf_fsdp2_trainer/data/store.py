@@ -203,21 +203,15 @@ class StoredExamples:
         if "question" not in head:
             return None
         shared, rest, count, question, references, openers, reasoning = head["question"]
-        ids = np.concatenate(
-            [arrays["ids"][entry["start"] : entry["start"] + shared], np.array(rest, np.int64)]
-        )
-        return Prompt(
-            ids, media[:count], _where(part, entry), question, tuple(references), tuple(openers), reasoning
-        )
+        ids = np.concatenate([arrays["ids"][entry["start"] : entry["start"] + shared], np.array(rest, np.int64)])
+        return Prompt(ids, media[:count], _where(part, entry), question, tuple(references), tuple(openers), reasoning)
 
 
 def _where(part: Part, entry: Any) -> str:
     return f"{part.places[entry['file']]} {entry['position']}"
 
 
-def _unpack(
-    part: Part, arrays: dict[str, np.ndarray], entry: Any
-) -> tuple[dict[str, Any], tuple[Media, ...]]:
+def _unpack(part: Part, arrays: dict[str, np.ndarray], entry: Any) -> tuple[dict[str, Any], tuple[Media, ...]]:
     if not entry["extra_length"]:
         return {}, ()
     extra = arrays["extras"][entry["extra_start"] : entry["extra_start"] + entry["extra_length"]].tobytes()
@@ -226,8 +220,7 @@ def _unpack(
     media = []
     for kind, name, is_frames, entries in head["media"]:
         sources = tuple(
-            os.path.join(part.folder.parent, one) if isinstance(one, str) else blobs[one[0] : one[1]]
-            for one in entries
+            os.path.join(part.folder.parent, one) if isinstance(one, str) else blobs[one[0] : one[1]] for one in entries
         )
         media.append(Media(kind, sources if is_frames else sources[0], name))
     return head, tuple(media)

@@ -91,9 +91,7 @@ class Template:
         self._study_reasoning()
         self.stop = any_of(self.stops)
 
-    def messages(
-        self, turns: list[Turn], rewrite: Callable[[int, str, str], str] | None = None
-    ) -> list[Message]:
+    def messages(self, turns: list[Turn], rewrite: Callable[[int, str, str], str] | None = None) -> list[Message]:
         """`rewrite(turn's index, kind, text)` can change each text on its way."""
         change = rewrite or (lambda index, kind, text: text)
         messages = []
@@ -111,9 +109,7 @@ class Template:
             else:
                 message["content"] = change(index, "text", turn.text)
             if turn.calls:
-                message["tool_calls"] = [
-                    self._call(call, change(index, "call", call.name)) for call in turn.calls
-                ]
+                message["tool_calls"] = [self._call(call, change(index, "call", call.name)) for call in turn.calls]
             if turn.name:
                 message["name"] = turn.name
             if turn.call_id:
@@ -122,14 +118,10 @@ class Template:
         return messages
 
     def _call(self, call: Call, name: str) -> dict[str, Any]:
-        arguments = (
-            json.dumps(call.arguments, ensure_ascii=False) if self._arguments_as_text else call.arguments
-        )
+        arguments = json.dumps(call.arguments, ensure_ascii=False) if self._arguments_as_text else call.arguments
         return {"id": call.id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
-    def render(
-        self, messages: list[Message], chat: Conversation, *, prompt: bool = False, tools: bool = True
-    ) -> str:
+    def render(self, messages: list[Message], chat: Conversation, *, prompt: bool = False, tools: bool = True) -> str:
         if clash := _RESERVED & chat.options.keys():
             raise BadRow(f'"chat_template_kwargs" can\'t set "{min(clash)}".')
         source = self._sources["tool_use" if chat.tools and "tool_use" in self._sources else "default"]

@@ -37,9 +37,7 @@ def _backend_of(tokenizer: Any) -> Tokenizer | None:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if not isinstance(backend, Tokenizer):
         return None
-    if (
-        backend.truncation or backend.padding or backend.encode_special_tokens
-    ):  # Left by the caller's last use.
+    if backend.truncation or backend.padding or backend.encode_special_tokens:  # Left by the caller's last use.
         backend = Tokenizer.from_str(backend.to_str())
         backend.no_truncation()
         backend.no_padding()
@@ -82,17 +80,13 @@ class Tokens:
         return [self.escape(item) for item in value] if isinstance(value, list) else value
 
     def unescape(self, text: str) -> str:
-        return _ESCAPE.sub(
-            lambda m: self._guarded[int(m[1])].content if int(m[1]) in self._guarded else m[0], text
-        )
+        return _ESCAPE.sub(lambda m: self._guarded[int(m[1])].content if int(m[1]) in self._guarded else m[0], text)
 
     def encode(self, pieces: Sequence[str]) -> tuple[list[int], list[Range]]:
         """The tokens of the joined pieces, and for each piece the tokens that hold any of it."""
         text = "".join(pieces)
         if len(text) > MAX_TEXT_CHARACTERS:
-            raise BadRow(
-                f"the row has {len(text):,} characters of text; the limit is {MAX_TEXT_CHARACTERS:,}."
-            )
+            raise BadRow(f"the row has {len(text):,} characters of text; the limit is {MAX_TEXT_CHARACTERS:,}.")
         if not text.isascii():
             _check_unicode(text)
         if self._backend is None:
@@ -101,9 +95,7 @@ class Tokens:
             return _encode(self._backend, pieces, text)
         # The template's own special tokens go under aliases, to a tokenizer that takes the real ones as text.
         backend, real = self._literal
-        pieces = [
-            self.unescape(self._pattern.sub(lambda m: f"Zq7{self._ids[m[0]]}a7qZ", one)) for one in pieces
-        ]
+        pieces = [self.unescape(self._pattern.sub(lambda m: f"Zq7{self._ids[m[0]]}a7qZ", one)) for one in pieces]
         ids, ranges = _encode(backend, pieces, "".join(pieces))
         self._check_spelled(ids)
         return [real.get(number, number) for number in ids], ranges
@@ -118,9 +110,7 @@ class Tokens:
             return AddedToken(content, special=special, **flags)
 
         guarded = self._guarded.items()
-        backend.add_special_tokens(
-            [like(token, token.content, True) for _, token in guarded if not token.special]
-        )
+        backend.add_special_tokens([like(token, token.content, True) for _, token in guarded if not token.special])
         backend.add_tokens([like(token, f"Zq7{number}a7qZ", False) for number, token in guarded])
         backend.encode_special_tokens = True
         aliases = {token.content: number for number, token in backend.get_added_tokens_decoder().items()}
@@ -179,6 +169,5 @@ def _check_unicode(text: str) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         raise BadRow(
-            f"the text has half of a surrogate pair (\\u{ord(text[error.start]):04x}), "
-            "as when an emoji is cut in two."
+            f"the text has half of a surrogate pair (\\u{ord(text[error.start]):04x}), as when an emoji is cut in two."
         ) from None

@@ -75,9 +75,7 @@ def parse_json(text: str, what: str) -> Any:
         problem = error.msg.removesuffix(" at")
         near = excerpt(text[max(error.pos - 20, 0) : error.pos + 20])
         hint = f" {PRINTED}" if text.startswith(("[{'", "['")) else ""
-        raise BadRow(
-            f"{what} is not valid JSON: {problem} at character {error.pos + 1}, near {near}.{hint}"
-        ) from None
+        raise BadRow(f"{what} is not valid JSON: {problem} at character {error.pos + 1}, near {near}.{hint}") from None
     except BadRow:
         raise
     except ValueError:

@@ -98,22 +98,16 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """Takes `[1, heads, tokens, width]` and returns `[1, tokens, heads, width]`."""
     if attention_mask is not None:
-        raise RuntimeError(
-            f"{type(module).__name__} makes a mask of its own, which packed attention can't use."
-        )
+        raise RuntimeError(f"{type(module).__name__} makes a mask of its own, which packed attention can't use.")
     width = query.shape[-1]
-    flash_takes_it = (
-        query.dtype != torch.float32 and width == value.shape[-1] and width <= 256 and not width % 8
-    )
+    flash_takes_it = query.dtype != torch.float32 and width == value.shape[-1] and width <= 256 and not width % 8
     if _row.flash and flash_takes_it and not dropout:
         return _flash(query, key, value, scaling, sliding_window), None
     if torch.compiler.is_compiling() and query.device.type == "cpu" and not dropout:
         return attend_on_cpu(query, key, value, _row.bounds, scaling, sliding_window)[0], None
     lengths = _row.lengths.tolist()
     examples = zip(*(tensor.split(lengths, dim=2) for tensor in (query, key, value)), strict=True)
-    outputs = [
-        _one_example(q, k, v, dropout, scaling, sliding_window).transpose(1, 2) for q, k, v in examples
-    ]
+    outputs = [_one_example(q, k, v, dropout, scaling, sliding_window).transpose(1, 2) for q, k, v in examples]
     return torch.cat(outputs, dim=1), None
 
 
@@ -128,9 +122,7 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, scale: float | None, windo
     return output.unsqueeze(0)
 
 
-def _one_example(
-    q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: float | None, window: int | None
-) -> Tensor:
+def _one_example(q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: float | None, window: int | None) -> Tensor:
     mask = window_mask(q, window)
     if q.device.type != "cpu":  # there, shared heads in fp32 would take the quadratic kernel
         k, v = _repeat_heads(k, q), _repeat_heads(v, q)

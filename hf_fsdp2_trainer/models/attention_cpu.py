@@ -46,9 +46,7 @@ def _backward(
     query, key, value, output, sums = saved
     grads = _gradients(grad, saved)
     for span in _spans(bounds):
-        pieces = [
-            t[:, :, span] for t in (grad.transpose(1, 2), query, key, value, output.transpose(1, 2), sums)
-        ]
+        pieces = [t[:, :, span] for t in (grad.transpose(1, 2), query, key, value, output.transpose(1, 2), sums)]
         mask = window_mask(pieces[1], window)
         parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
             *pieces, 0.0, mask is None, attn_mask=mask, scale=scale

@@ -29,9 +29,7 @@ def answer(
     with evaluating(model):
         for start in range(0, len(prompts), per_round):
             mine = range(start + ranks.rank(), min(start + per_round, len(prompts)), ranks.world_size())
-            batch = [
-                prompts[index] for index in mine or [start]
-            ]  # a rank with no prompt must still take part
+            batch = [prompts[index] for index in mine or [start]]  # a rank with no prompt must still take part
             texts = _generate(model, tokenizer, batch, codec, max_new_tokens if mine else 1)
             answers.update(zip(mine, texts, strict=False))
     everyone = {index: text for theirs in ranks.gather(answers) for index, text in theirs.items()}
@@ -71,10 +69,7 @@ def _generate(
     inputs = ranks.together(lambda: _inputs(batch, codec, min(ends, default=0)))
     device = next(model.parameters()).device_mesh.device_type
     output = model.generate(
-        **{
-            key: value.to(device) if isinstance(value, torch.Tensor) else value
-            for key, value in inputs.items()
-        },
+        **{key: value.to(device) if isinstance(value, torch.Tensor) else value for key, value in inputs.items()},
         max_new_tokens=max_new_tokens,
         max_length=None,
         do_sample=False,

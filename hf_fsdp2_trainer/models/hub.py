@@ -59,9 +59,7 @@ def _folder_of(name: str, revision: str | None) -> tuple[Path, str | None]:
     try:
         with suppress_progress_bars():
             folder = Path(
-                snapshot_download(
-                    name, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns=_OTHER_RUNTIMES
-                )
+                snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns=_OTHER_RUNTIMES)
             )
     except GatedRepoError:
         raise UserError(
@@ -71,9 +69,7 @@ def _folder_of(name: str, revision: str | None) -> tuple[Path, str | None]:
     except RevisionNotFoundError:
         raise UserError(f"model.revision: {name} has no branch, tag or commit {revision!r}.") from None
     except HFValidationError:
-        raise UserError(
-            f"model.name: there is no folder {name}, and it is not a Hub id (owner/name)."
-        ) from None
+        raise UserError(f"model.name: there is no folder {name}, and it is not a Hub id (owner/name).") from None
     except (HfHubHTTPError, LocalEntryNotFoundError):
         raise UserError(
             f"model.name: {name} is not a folder, is not in the local cache, and could not be fetched from the "

@@ -27,9 +27,7 @@ def add_adapters(model: Any, peft_config: Any, source_revision: str | None = Non
         config.target_modules = _language_linears(model)
     if type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")):
         if config.task_type not in (None, "CAUSAL_LM"):
-            raise UserError(
-                f"lora.task_type is {config.task_type}, but this is a causal model. Leave it out."
-            )
+            raise UserError(f"lora.task_type is {config.task_type}, but this is a causal model. Leave it out.")
         config.task_type = "CAUSAL_LM"
     empty = {name for name, weight in model.named_parameters(remove_duplicate=False) if weight.is_meta}
     if empty:

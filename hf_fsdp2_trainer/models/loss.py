@@ -56,9 +56,7 @@ class _LinearLoss(torch.autograd.Function):
         grad_bias = torch.zeros_like(bias, dtype=torch.float32) if need_bias else None
         for start in range(0, len(hidden), CHUNK_TOKENS):
             rows = slice(start, start + CHUNK_TOKENS)
-            loss, grad = _chunk(
-                linear(hidden[rows], weight, bias), targets[rows, None], finish, with_gradients
-            )
+            loss, grad = _chunk(linear(hidden[rows], weight, bias), targets[rows, None], finish, with_gradients)
             total += loss
             if grad_hidden is not None:
                 grad_hidden[rows] = grad @ weight
@@ -100,9 +98,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if left.dtype == total.dtype:
         total.addmm_(left, right)
         return
-    for start in range(
-        0, len(total), _VOCABULARY_SLICE
-    ):  # the product whole would be another copy of the head
+    for start in range(0, len(total), _VOCABULARY_SLICE):  # the product whole would be another copy of the head
         rows = slice(start, start + _VOCABULARY_SLICE)
         total[rows] += left[rows] @ right
 

@@ -94,8 +94,7 @@ class LeanAdamW(torch.optim.Optimizer):
         for key, param in zip(keys, params, strict=True):
             if saved.get(key):
                 self.state[param] = {
-                    name: value.to("cpu" if name == "step" else param.device)
-                    for name, value in saved[key].items()
+                    name: value.to("cpu" if name == "step" else param.device) for name, value in saved[key].items()
                 }
 
     @torch.no_grad()
@@ -190,8 +189,6 @@ def _zeros(param: torch.Tensor, dtype: torch.dtype, columns: int | None = None) 
     if not isinstance(param, DTensor):
         return local
     whole = torch.empty((*param.shape[:-1], columns), device="meta")
-    sharded = DTensor.from_local(
-        local, param.device_mesh, param.placements, shape=whole.shape, stride=whole.stride()
-    )
+    sharded = DTensor.from_local(local, param.device_mesh, param.placements, shape=whole.shape, stride=whole.stride())
     # `from_local` moves it to the mesh's device, where offloaded shards are not.
     return sharded.to(param.device)

@@ -24,9 +24,7 @@ def check(args: TrainingArguments, *, stochastic: bool) -> None:
     name = _name(args)
     if name not in _ON_SHARDS:
         remedy = f"For 8-bit states, use {EIGHT_BIT}." if "bit" in name else f"Use {', '.join(_ON_SHARDS)}."
-        raise UserError(
-            f"training.optim: {name} is not an optimizer that works on weights sharded by FSDP2.\n{remedy}"
-        )
+        raise UserError(f"training.optim: {name} is not an optimizer that works on weights sharded by FSDP2.\n{remedy}")
     if stochastic and name not in (*ADAMW, EIGHT_BIT):
         raise UserError(
             f"training.optim: {name} can't round stochastically, so sharding.precision=bf16 would lose "

@@ -92,9 +92,7 @@ class Search:
             ),
         ]
         for applies, setting in steps:
-            if applies and not (
-                "sharding.quantize" in setting and getattr(job.peft_config, "use_dora", False)
-            ):
+            if applies and not ("sharding.quantize" in setting and getattr(job.peft_config, "use_dora", False)):
                 so_far = so_far | setting
                 yield so_far
 

@@ -22,9 +22,7 @@ def explain(
 ) -> str:
     """What was in memory, and what to try next. Call it while the error is being handled."""
     # PyTorch's first two sentences name the device and the request. The rest is advice that we have taken.
-    lines = [
-        "out of memory: " + ". ".join(str(error).strip().split("\n")[0].split(". ")[:2]).rstrip(".") + "."
-    ]
+    lines = ["out of memory: " + ". ".join(str(error).strip().split("\n")[0].split(". ")[:2]).rstrip(".") + "."]
     held = _held(model, optimizer, sharding)
     if torch.accelerator.is_available():
         allocated, reserved = torch.accelerator.memory_allocated(), torch.accelerator.memory_reserved()
@@ -36,9 +34,7 @@ def explain(
         lines += [f"  {kind:<32}{size(count):>10}" for kind, count in held.items()]
     lines.append("Settings to try, in this order:")
     lines += [f"  {setting:<42}{effect}" for setting, effect in _remedies(sharding, data, model, optimizer)]
-    lines.append(
-        "`hf-fsdp2 plan RECIPE hardware.gpus=N hardware.memory=SIZE --fit` picks among them, with no GPU."
-    )
+    lines.append("`hf-fsdp2 plan RECIPE hardware.gpus=N hardware.memory=SIZE --fit` picks among them, with no GPU.")
     return "\n".join(lines)
 
 

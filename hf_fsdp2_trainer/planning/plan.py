@@ -43,9 +43,7 @@ class Plan:
 
     @property
     def reserve_bytes(self) -> int:
-        return (
-            CONTEXT_BYTES + NCCL_BYTES * (self.job.hardware.gpus > 1) + int(FRAGMENTATION * self.peak_bytes)
-        )
+        return CONTEXT_BYTES + NCCL_BYTES * (self.job.hardware.gpus > 1) + int(FRAGMENTATION * self.peak_bytes)
 
     @property
     def spare_bytes(self) -> int:

@@ -147,9 +147,7 @@ class Recorder(TorchDispatchMode):
         key = id(storage)
         if key in self._live or key in known:
             return
-        allocation = Allocation(
-            GATHERED if caller == _FSDP or tensor.shape == self._head_shape else ACTIVATIONS
-        )
+        allocation = Allocation(GATHERED if caller == _FSDP or tensor.shape == self._head_shape else ACTIVATIONS)
         updating = self.offload and self.phase == "update"
         allocation.pinned = self.gpu and caller == _HOST_BUFFER
         allocation.on_host = allocation.pinned or updating or self._on_host

@@ -64,8 +64,7 @@ def describe(plan: Plan) -> str:
         if count >= 2**10
     )
     facts = {
-        "Host memory": f"{size(node)} a node"
-        + (f", of which {size(save)} for a background save" if save else ""),
+        "Host memory": f"{size(node)} a node" + (f", of which {size(save)} for a background save" if save else ""),
         "Checkpoint": size(trace.checkpoint_bytes),
         "Step": f"{batch.tokens:,} tokens, in {_some(batch.passes, 'micro-batch', 'es')} on each GPU",
         "Traffic": f"{traffic}, for each GPU and step" if traffic else "none",
@@ -74,8 +73,7 @@ def describe(plan: Plan) -> str:
     return "\n".join(
         [
             f"{job.model.name}: {trace.parameters:,} parameters, {trace.trainable_parameters:,} trained",
-            f"Simulated on {_some(hardware.gpus, 'GPU')}{mesh}, "
-            f"with micro-batches of {trace.tokens:,} tokens{images}.",
+            f"Simulated on {_some(hardware.gpus, 'GPU')}{mesh}, with micro-batches of {trace.tokens:,} tokens{images}.",
             "",
             "One GPU at its fullest:",
             *(f"  {name:<16}{size(count):>10}{notes.get(name, '')}" for name, count in rows.items()),
@@ -123,14 +121,9 @@ def verdict(plan: Plan) -> str:
 
 def spelled(overrides: Overrides) -> list[str]:
     """As the command line takes them."""
-    return [
-        f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in overrides.items()
-    ]
+    return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in overrides.items()]
 
 
 def listed(overrides: Overrides) -> str:
-    marks = [
-        f"  (changes the numbers: {CHANGES_NUMBERS[key]})" if key in CHANGES_NUMBERS else ""
-        for key in overrides
-    ]
+    marks = [f"  (changes the numbers: {CHANGES_NUMBERS[key]})" if key in CHANGES_NUMBERS else "" for key in overrides]
     return "\n".join(f"  {setting}{mark}" for setting, mark in zip(spelled(overrides), marks, strict=True))

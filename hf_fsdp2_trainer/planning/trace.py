@@ -49,15 +49,11 @@ def trace(job: Job, *, gpu: bool = True, whole: bool = False) -> Trace:
     optim.check(job.args, stochastic=job.sharding.precision == "bf16")
     precision = job.sharding.precision
     # A compiled block keeps no more than an eager one, and can't be compiled for a GPU that is not there.
-    sharding = replace(
-        job.sharding, compile=False, precision="mixed" if gpu and precision == "auto" else precision
-    )
+    sharding = replace(job.sharding, compile=False, precision="mixed" if gpu and precision == "auto" else precision)
     with fake_ranks(job.hardware.gpus):
         try:
             small = (
-                Shrunk(job.config, {})
-                if whole
-                else shrink(job.config, job.source, sharding.blocks, job.peft_config)
+                Shrunk(job.config, {}) if whole else shrink(job.config, job.source, sharding.blocks, job.peft_config)
             )
             make_mesh(_CPU, sharding.replicas)  # it is kept, and must hold real numbers
             with fake_tensors():
@@ -73,9 +69,7 @@ def trace(job: Job, *, gpu: bool = True, whole: bool = False) -> Trace:
         except Failure:
             raise
         except Exception as error:
-            reason = (
-                f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else ''}"
-            )
+            reason = f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else ''}"
             raise UserError(
                 f"model.name: a {job.config.model_type} model can't be traced without its weights, so there "
                 f"is no plan for it ({reason}).\nModels whose shapes depend on values are like this. "
@@ -87,9 +81,7 @@ def _record(job: Job, sharded: Sharded, repeats: dict[str, int], gpu: bool) -> T
     model = sharded.model.train()
     sharded.load(skip=model_tensors(model).keys())
     stand_ins = {
-        stack[STAND_IN]: repeats[part]
-        for stack in sharded.stacks
-        if (part := part_of_stack(model, stack)) in repeats
+        stack[STAND_IN]: repeats[part] for stack in sharded.stacks if (part := part_of_stack(model, stack)) in repeats
     }
     copies = dict.fromkeys(model.parameters(), 1)
     copies |= {weight: count for block, count in stand_ins.items() for weight in block.parameters()}
@@ -99,9 +91,7 @@ def _record(job: Job, sharded: Sharded, repeats: dict[str, int], gpu: bool) -> T
     optimizer = _optimizer(job, sharded, trained, gpu)
 
     head = getattr(runner.loss.head, "weight", None)
-    recorder = Recorder(
-        gpu=gpu, cpu_offload=sharded.sharding.cpu_offload, head_shape=getattr(head, "shape", None)
-    )
+    recorder = Recorder(gpu=gpu, cpu_offload=sharded.sharding.cpu_offload, head_shape=getattr(head, "shape", None))
     for weight, count in copies.items():
         recorder.hold(weight, WEIGHTS, count, shard=True)
     second = batch.map(torch.clone)
@@ -133,9 +123,7 @@ def _record(job: Job, sharded: Sharded, repeats: dict[str, int], gpu: bool) -> T
         parameters=_count(copies, copies),
         trainable_parameters=_count(copies, trained),
         checkpoint_bytes=sum(
-            copies[weight] * each.numel() * each.itemsize
-            for weight in trained
-            for each in [weight, *states[weight]]
+            copies[weight] * each.numel() * each.itemsize for weight in trained for each in [weight, *states[weight]]
         ),
         tokens=tokens,
         with_images="pixel_values" in batch.inputs,
@@ -196,8 +184,6 @@ def _mark_spans(recorder: Recorder, sharded: Sharded, stand_ins: dict[nn.Module,
         for block in stack:
             block.register_forward_pre_hook(enter, prepend=True)
             # Ahead of FSDP's own hook, so that the block's gather falls in its span.
-            block.register_forward_hook(
-                lambda block, _, out: on_backward(out, lambda _: enter(block)), prepend=True
-            )
+            block.register_forward_hook(lambda block, _, out: on_backward(out, lambda _: enter(block)), prepend=True)
         stack[0].register_forward_pre_hook(lambda _, inputs: on_backward(inputs, between), prepend=True)
         stack[-1].register_forward_hook(between)

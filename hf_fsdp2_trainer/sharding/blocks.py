@@ -25,9 +25,7 @@ def find_stacks(model: nn.Module, names: list[str] | None) -> list[Stack]:
             )
         stacks = list(_outermost(model, lambda _, module: type(module).__name__ in names))
     else:
-        declared = {
-            name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()
-        }
+        declared = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
 
         def is_declared(parent: nn.Module, module: nn.Module) -> bool:
             known = isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in declared
@@ -48,11 +46,7 @@ def _is_listed(parent: nn.Module, module: nn.Module) -> bool:
 
 
 def _outermost(parent: nn.Module, is_block: Callable[[nn.Module, nn.Module], bool]) -> Iterator[Stack]:
-    stack = [
-        child
-        for child in parent.children()
-        if is_block(parent, child) and any(True for _ in child.parameters())
-    ]
+    stack = [child for child in parent.children() if is_block(parent, child) and any(True for _ in child.parameters())]
     if stack:
         yield stack
     for child in parent.children():
@@ -68,11 +62,7 @@ def _without_shared_weights(model: nn.Module, stacks: list[Stack]) -> list[Stack
 
     everywhere = uses(model)
     kept = [
-        [
-            block
-            for block in stack
-            if all(everywhere[weight] == count for weight, count in uses(block).items())
-        ]
+        [block for block in stack if all(everywhere[weight] == count for weight, count in uses(block).items())]
         for stack in stacks
     ]
     return [stack for stack in kept if stack]

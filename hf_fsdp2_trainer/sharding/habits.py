@@ -18,9 +18,7 @@ from .shard import reshard
 class Habits:
     """Hooks and methods on one sharded model. `load` reads its weights, if that is still to do."""
 
-    def __init__(
-        self, model: Any, class_name: str, load: Callable[[], None], save: Callable[[Any], None]
-    ) -> None:
+    def __init__(self, model: Any, class_name: str, load: Callable[[], None], save: Callable[[Any], None]) -> None:
         self._model, self._load, self._save = model, load, save
         self._held = 0
         self._device = next(model.parameters()).device_mesh.device_type

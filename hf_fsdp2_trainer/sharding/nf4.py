@@ -105,9 +105,7 @@ class NF4Linear(nn.Linear):
 def quantize(model: Any, device: torch.device) -> None:
     """Swap the language model's frozen linear layers for packed ones, on a model that is still on meta."""
     if any(getattr(config, "use_dora", False) for config in getattr(model, "peft_config", {}).values()):
-        raise UserError(
-            "sharding.quantize: DoRA reads the base weights, which nf4 packs.\nTurn one of them off."
-        )
+        raise UserError("sharding.quantize: DoRA reads the base weights, which nf4 packs.\nTurn one of them off.")
     parts = parts_of(model)
     frozen = {
         name: param

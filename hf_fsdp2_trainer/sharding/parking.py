@@ -47,9 +47,7 @@ def discard(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
         storage.resize_(0)
 
     def guard(*_: Any) -> None:
-        raise UserError(
-            "The model's trainer was closed, and its weights with it. Save the model before close()."
-        )
+        raise UserError("The model's trainer was closed, and its weights with it. Save the model before close().")
 
     model.register_forward_pre_hook(guard, prepend=True)
     model.register_state_dict_pre_hook(guard)
@@ -58,9 +56,7 @@ def discard(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
 class Parked:
     """A model whose memory is elsewhere."""
 
-    def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer | None, folder: Path | None
-    ) -> None:
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer | None, folder: Path | None) -> None:
         refuse_if_parked(model)
         reshard(model)
         self._model = model

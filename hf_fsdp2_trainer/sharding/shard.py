@@ -38,9 +38,7 @@ def shard(
     if config.cpu_offload:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=mesh.device_type != "cpu")
 
-    def unit(
-        module: nn.Module, dtype: torch.dtype | None, *, reshard: bool, cast_inputs: bool = False
-    ) -> Any:
+    def unit(module: nn.Module, dtype: torch.dtype | None, *, reshard: bool, cast_inputs: bool = False) -> Any:
         policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=cast_inputs)
         _check_one_dtype(module)
         return fully_shard(module, mp_policy=policy, reshard_after_forward=reshard, **options)

@@ -57,9 +57,7 @@ class _InStep:
         given = kwargs.get("mm_encoder_outputs") or {}
         return args, {**kwargs, **dict.fromkeys(family.pixel_keys), "mm_encoder_outputs": encoded | given}
 
-    def _encode(
-        self, body: nn.Module, args: Any, kwargs: dict[str, Any], *, has_pixels: bool
-    ) -> dict[str, Any]:
+    def _encode(self, body: nn.Module, args: Any, kwargs: dict[str, Any], *, has_pixels: bool) -> dict[str, Any]:
         # `enable_input_require_grads` would make even a frozen tower keep its activations.
         modules = self.family.image_modules(body)
         learns = any(weight.requires_grad for module in modules for weight in module.parameters())

@@ -74,9 +74,7 @@ OWN_DATA_ONLY = {
 """As in the stock Trainer with your own dataset and collator, and refused on the tuned path."""
 
 _NO_DDP = "It tunes DDP, which does not run here. Leave it out."
-_NO_LIGER = (
-    "Liger rewrites the model's code. The loss is chunked already; for fused kernels, use compilation."
-)
+_NO_LIGER = "Liger rewrites the model's code. The loss is chunked already; for fused kernels, use compilation."
 REFUSED = {
     "deepspeed": "FSDP2 does the sharding. Leave it out; for ZeRO-Offload, use sharding.cpu_offload.",
     "parallelism_config": "Only data parallelism runs here. For HSDP, use sharding.replicas.",
@@ -131,9 +129,7 @@ def check(args: TrainingArguments, *, tuned: bool) -> None:
             "can't be changed. Each rank reads its own per_device_train_batch_size rows of one seeded order."
         )
     if getattr(args, "predict_with_generate", False):
-        raise UserError(
-            "predict_with_generate belongs to Seq2SeqTrainer. Call trainer.model.generate() on every rank."
-        )
+        raise UserError("predict_with_generate belongs to Seq2SeqTrainer. Call trainer.model.generate() on every rank.")
     if (launched := int(os.environ.get("WORLD_SIZE", 1))) != args.world_size:
         raise UserError(
             f"{launched} processes were started, but each believes that it is one of {args.world_size}.\n"
@@ -147,9 +143,7 @@ def check(args: TrainingArguments, *, tuned: bool) -> None:
     check_trackers(args.report_to)
     _check_values(args)
     if tuned and not (args.metric_for_best_model or "loss").endswith("loss"):
-        raise UserError(
-            f"metric_for_best_model={args.metric_for_best_model} is never measured. {_NO_PREDICTIONS}"
-        )
+        raise UserError(f"metric_for_best_model={args.metric_for_best_model} is never measured. {_NO_PREDICTIONS}")
 
 
 def _check_values(args: TrainingArguments) -> None:
@@ -198,9 +192,7 @@ def agree_on_output_dir(args: TrainingArguments) -> None:
         try:
             os.makedirs(first, exist_ok=True)
         except OSError as error:
-            raise UserError(
-                f"output_dir: the folder {first} can't be made: {error.strerror}. Name another."
-            ) from None
+            raise UserError(f"output_dir: the folder {first} can't be made: {error.strerror}. Name another.") from None
 
     ranks.on_main(make)
 
@@ -208,13 +200,9 @@ def agree_on_output_dir(args: TrainingArguments) -> None:
 def check_trackers(names: list[str]) -> None:
     for name in names:
         if name not in INTEGRATION_TO_CALLBACK:
-            raise UserError(
-                f"report_to: there is no tracker {name!r}. Use {', '.join(INTEGRATION_TO_CALLBACK)}."
-            )
+            raise UserError(f"report_to: there is no tracker {name!r}. Use {', '.join(INTEGRATION_TO_CALLBACK)}.")
         if name not in get_available_reporting_integrations():
-            raise UserError(
-                f"report_to: {name} is not installed, or is turned off. Run `pip install {name}`."
-            )
+            raise UserError(f"report_to: {name} is not installed, or is turned off. Run `pip install {name}`.")
 
 
 def check_launcher() -> None:
@@ -256,9 +244,7 @@ def sharding_for(
         raise UserError("TrainingArguments.fsdp_config and `sharding` disagree. Keep only `sharding`.")
     sharding = given or ShardingConfig(**from_fsdp)
     if bf16 and sharding.precision == "fp32":
-        raise UserError(
-            f"{asker} asks for bf16, and sharding.precision for fp32. Keep only sharding.precision."
-        )
+        raise UserError(f"{asker} asks for bf16, and sharding.precision for fp32. Keep only sharding.precision.")
     if bf16 and sharding.precision == "auto":
         sharding = dataclasses.replace(sharding, precision="mixed")
         if not args.bf16:

@@ -163,9 +163,7 @@ class SharedBatches(DataLoaderStateMixin):
 
     def _loader(self) -> DataLoader:
         if self.fill not in self._loaders:
-            take = _TakeShare(
-                self.collate_fn, None, ranks.rank() * self.batch_size, self.batch_size, self.fill
-            )
+            take = _TakeShare(self.collate_fn, None, ranks.rank() * self.batch_size, self.batch_size, self.fill)
             source: dict[str, Any]
             if self._streams:
                 source = {

@@ -27,9 +27,7 @@ class Checkpointing(Saving):
             raise UserError(f"save_every_minutes must be above 0, or None for off, not {save_every_minutes}.")
         super().__init__(*args, **kwargs)
         if self.args.enable_jit_checkpoint:
-            raise UserError(
-                "training.enable_jit_checkpoint: a SIGTERM always saves here. Remove the setting."
-            )
+            raise UserError("training.enable_jit_checkpoint: a SIGTERM always saves here. Remove the setting.")
         if self.args.save_on_each_node:
             raise UserError(
                 "training.save_on_each_node: all ranks write one checkpoint, so output_dir must be on a "
@@ -48,9 +46,7 @@ class Checkpointing(Saving):
             record, name = ranks.on_main(self._folder.record), self.args.resume_from_checkpoint
             name = None if isinstance(name, bool | None) else str(name)
             # A requeued job names the same checkpoint again, and must not lose what it did since.
-            repeated = name is None or (
-                record.get("named") == name and identity.is_same(record["run"], self._run)
-            )
+            repeated = name is None or (record.get("named") == name and identity.is_same(record["run"], self._run))
             if repeated and record.get("finished") and ranks.on_main(lambda: has_result(self._folder.path)):
                 where, steps = self._folder.path, ranks.on_main(self._folder.steps)
                 last = self._folder.checkpoint(steps[-1]) if steps else None
@@ -169,11 +165,7 @@ class Checkpointing(Saving):
         activity.note()
         if failed:
             self._finish_save()
-        if (
-            step == self._initial_global_step + 1
-            and self.args.save_strategy != "no"
-            and not self.args.save_only_model
-        ):
+        if step == self._initial_global_step + 1 and self.args.save_strategy != "no" and not self.args.save_only_model:
             state.optimizer_state(self.model, self.optimizer)  # refuses now, not hours later
         self._stopping = self._stopping or int(number)
         self._save_is_due |= bool(asked or by_clock or self._stopping)

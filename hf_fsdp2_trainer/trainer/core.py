@@ -109,9 +109,7 @@ class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
             raise UserError("model.chat_template is for raw rows. Pass data=DataConfig(), or leave it out.")
 
         options = {"backend": args.torch_compile_backend, "mode": args.torch_compile_mode}
-        use = Use(
-            data is not None, stock_numbers, {key: value for key, value in options.items() if value}, device
-        )
+        use = Use(data is not None, stock_numbers, {key: value for key, value in options.items() if value}, device)
         self._assemble = lambda model, source=None: assemble(
             model, sharding, peft_config=peft_config, use=use, source=source
         )
@@ -128,9 +126,7 @@ class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
             *([Profile()] if profile else []),
         ]
         config = getattr(self.sharded.model, "config", None)
-        own_use_cache = {
-            key: value for key, value in getattr(config, "__dict__", {}).items() if key == "use_cache"
-        }
+        own_use_cache = {key: value for key, value in getattr(config, "__dict__", {}).items() if key == "use_cache"}
         hidden = {"fsdp": None, "fsdp_plugin_args": None, "torch_compile_backend": "no"}
         with arguments.overridden(args, **hidden):
             super().__init__(
@@ -160,9 +156,7 @@ class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
             self._load_weights()
 
     @classmethod
-    def from_recipe(
-        cls, recipe: str | os.PathLike[str] | Recipe, overrides: Sequence[str] = (), **kwargs: Any
-    ) -> Self:
+    def from_recipe(cls, recipe: str | os.PathLike[str] | Recipe, overrides: Sequence[str] = (), **kwargs: Any) -> Self:
         """`recipe` is a file or a bundled recipe's name. `overrides` are `key=value`, as on the command line."""
         arguments.check_launcher()
         recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe, overrides)
@@ -248,9 +242,7 @@ class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
         set_timeout(sharded.mesh, self.args.ddp_timeout)
         if self.args.ddp_find_unused_parameters:
             if not hasattr(sharded.model, "set_reduce_scatter_unused_params"):
-                raise UserError(
-                    "ddp_find_unused_parameters needs a newer torch under FSDP2. Upgrade, or leave it out."
-                )
+                raise UserError("ddp_find_unused_parameters needs a newer torch under FSDP2. Upgrade, or leave it out.")
             for unit in units(sharded.model):
                 unit.set_reduce_scatter_unused_params(True, recurse=False)
         if self.tuned is not None:
@@ -287,9 +279,7 @@ class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
             if isinstance(error, OutOfMemory):
                 raise
             data = self.tuned.config if self.tuned else None
-            message = oom.explain(
-                error, self.sharded.sharding, data, model=self.model, optimizer=self.optimizer
-            )
+            message = oom.explain(error, self.sharded.sharding, data, model=self.model, optimizer=self.optimizer)
             raise OutOfMemory(message) from error
 
     def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:

@@ -33,18 +33,14 @@ class Logging(Trainer):
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         # A callback may decide on one rank alone, by the clock or because only rank 0 runs it.
         flags = ("should_training_stop", "should_epoch_stop", "should_evaluate", "should_log")
-        for flag, anyone in zip(
-            flags, ranks.largest([getattr(self.control, flag) for flag in flags]), strict=True
-        ):
+        for flag, anyone in zip(flags, ranks.largest([getattr(self.control, flag) for flag in flags]), strict=True):
             setattr(self.control, flag, bool(anyone))
         if self.control.should_log and self.state.global_step > self._globalstep_last_logged:
             self._metrics = self.meter.read()
         super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> Any:
-        if (
-            skip_scheduler and self.state.global_step
-        ):  # eval_on_start, which the run had before it was resumed
+        if skip_scheduler and self.state.global_step:  # eval_on_start, which the run had before it was resumed
             return {}
         with self.meter.paused():
             metrics = super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)

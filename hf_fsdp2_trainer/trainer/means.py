@@ -20,15 +20,9 @@ class MeanWatcher(TorchFunctionMode):
         super().__init__()
         self._means: list[tuple[Tensor, Tensor, dict[str, Any]]] = []
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if (
-            func in (cross_entropy, nll_loss)
-            and kwargs["reduction"] == "mean"
-            and not args[1].is_floating_point()
-        ):
+        if func in (cross_entropy, nll_loss) and kwargs["reduction"] == "mean" and not args[1].is_floating_point():
             self._means.append((result, args[1], kwargs))
         return result
 

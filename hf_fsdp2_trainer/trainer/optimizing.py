@@ -33,9 +33,7 @@ def follow_shards(optimizer: torch.optim.Optimizer | None, cls_and_kwargs: Any, 
 
     if optimizer is not None:
         if any(optimizer.state.values()):
-            raise UserError(
-                "The optimizer already has state for the whole model. Pass optimizer_cls_and_kwargs."
-            )
+            raise UserError("The optimizer already has state for the whole model. Pass optimizer_cls_and_kwargs.")
         for group in optimizer.param_groups:
             group.update(moved(group))
     if cls_and_kwargs is not None and "params" in cls_and_kwargs[1]:
@@ -135,10 +133,6 @@ class Optimizing(Trainer):
         parts = parts_meant(self._learning_rates, model, "model.learning_rates")
         trained = {part for name, part in parts.items() if model.get_parameter(name).requires_grad}
         if frozen := sorted(set(self._learning_rates) - trained):
-            raise UserError(
-                f"model.learning_rates.{frozen[0]}: no weight of that part is trained. Remove the rate."
-            )
+            raise UserError(f"model.learning_rates.{frozen[0]}: no weight of that part is trained. Remove the rate.")
         if parts and own_optimizer:
-            raise UserError(
-                "model.learning_rates can't change your own optimizer. Set the rates in its groups."
-            )
+            raise UserError("model.learning_rates can't change your own optimizer. Set the rates in its groups.")

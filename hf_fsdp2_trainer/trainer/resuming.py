@@ -128,9 +128,7 @@ class Resuming(transformers.Trainer):
         resume_from_checkpoint: str | None,
         trial: Any,
     ) -> tuple[int, int]:
-        position = super()._init_training_state(
-            max_steps, steps_per_epoch, epochs, resume_from_checkpoint, trial
-        )
+        position = super()._init_training_state(max_steps, steps_per_epoch, epochs, resume_from_checkpoint, trial)
         if self._resumed is None:
             return position
         saved = self._resumed.state
@@ -152,9 +150,7 @@ class Resuming(transformers.Trainer):
         changes = identity.differences(old, new)
         for change in changes:
             say(f"From here on: {change}.")
-        state.restore_schedule(
-            self.optimizer, self.lr_scheduler, saved.state["schedule"], changed=bool(changes)
-        )
+        state.restore_schedule(self.optimizer, self.lr_scheduler, saved.state["schedule"], changed=bool(changes))
         if saved.state["optimizer"] is None or old["training.optim"] != new["training.optim"]:
             warn(f"{saved.folder} has no state for this optimizer, which starts afresh.")
             return
@@ -201,9 +197,7 @@ class Resuming(transformers.Trainer):
             if self.state.global_step >= self.state.max_steps:
                 self.control.should_training_stop = True
                 return
-            self._epoch_began -= (
-                kwargs["steps_trained_in_current_epoch"] // self.args.gradient_accumulation_steps
-            )
+            self._epoch_began -= kwargs["steps_trained_in_current_epoch"] // self.args.gradient_accumulation_steps
             self._restore_progress(saved)
         super()._run_epoch(epoch=epoch, **kwargs)
 

@@ -39,9 +39,7 @@ class Saving(Resuming):
 
     def _whereabouts(self) -> str:
         step = self.state.global_step
-        return (
-            f"in the evaluation after step {step}" if self.control.should_evaluate else f"in step {step + 1}"
-        )
+        return f"in the evaluation after step {step}" if self.control.should_evaluate else f"in step {step + 1}"
 
     def _keep(self) -> int | None:
         return max(self.args.save_total_limit or 0, 0) or None
@@ -66,9 +64,7 @@ class Saving(Resuming):
         pieces = own_pieces(tensors) | contents.random_pieces(self.args.device, self._random_ahead)
         files = self._small_files(entries)
 
-        read_next = self.args.push_to_hub or any(
-            map(trackers.reads_checkpoints, self.callback_handler.callbacks)
-        )
+        read_next = self.args.push_to_hub or any(map(trackers.reads_checkpoints, self.callback_handler.callbacks))
         goes_on = self.is_in_train and not self._stopping and not self.control.should_training_stop
         background = self._saver.can_copy(pieces, wanted=goes_on and not read_next)
         self._saver.start(
@@ -93,9 +89,7 @@ class Saving(Resuming):
         """Takes the values now, and leaves turning them into text to the saving thread."""
         callbacks = [*self.callback_handler.callbacks, self.control]
         stateful = [each for each in callbacks if isinstance(each, ExportableState)]
-        self.state.stateful_callbacks = copy.deepcopy(
-            TrainerState(stateful_callbacks=stateful).stateful_callbacks
-        )
+        self.state.stateful_callbacks = copy.deepcopy(TrainerState(stateful_callbacks=stateful).stateful_callbacks)
         trainer_state = copy.copy(self.state)
         trainer_state.log_history = list(self.state.log_history)
         scaler, best = getattr(self.accelerator, "scaler", None), self.state.best_model_checkpoint

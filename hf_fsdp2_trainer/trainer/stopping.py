@@ -47,9 +47,7 @@ class StopRequest:
             again = " Press Ctrl-C again to quit at once." * (number == signal.SIGINT)
             # Not through the console, which may be in the middle of a line.
             with contextlib.suppress(OSError):
-                os.write(
-                    2, f"\n{signal.Signals(number).name}: finishing the step, then saving.{again}\n".encode()
-                )
+                os.write(2, f"\n{signal.Signals(number).name}: finishing the step, then saving.{again}\n".encode())
         self.signal = number
 
 

@@ -16,13 +16,9 @@ def describe_model(sharded: Sharded) -> None:
     trainable = sum(weight.numel() for weight in weights if weight.requires_grad)
     name = sharded.source.name if sharded.source else sharded.model._get_name()
     config, mesh = sharded.sharding, sharded.mesh
-    shape = " x ".join(
-        f"{axis} {size}" for axis, size in zip(mesh.mesh_dim_names or (), mesh.shape, strict=True)
-    )
+    shape = " x ".join(f"{axis} {size}" for axis, size in zip(mesh.mesh_dim_names or (), mesh.shape, strict=True))
     precision = "the model's own" if config.precision == "auto" else config.precision
-    levers = [
-        key for key in ("quantize", "cpu_offload", "activation_offload", "compile") if getattr(config, key)
-    ]
+    levers = [key for key in ("quantize", "cpu_offload", "activation_offload", "compile") if getattr(config, key)]
     _row("model", f"{name}: {total:,} parameters, {trainable:,} trainable ({trainable / total:.2%})")
     _row(
         "sharding",
@@ -46,13 +42,9 @@ def describe_data(tuned: Tuned, steps: int, world_size: int) -> None:
     for note in tuned.notes:
         console.say(note)
     if tuned.runner.why_not_packed:
-        console.say(
-            f"Examples go through this model one at a time, not packed: {tuned.runner.why_not_packed}."
-        )
+        console.say(f"Examples go through this model one at a time, not packed: {tuned.runner.why_not_packed}.")
     if not tuned.runner.loss.chunked:
-        console.say(
-            "The loss is taken from whole logits, not in chunks: this model changes them after its head."
-        )
+        console.say("The loss is taken from whole logits, not in chunks: this model changes them after its head.")
     if busy < _LEAST_BUSY:
         console.warn(
             f"the batch keeps {world_size} ranks only {busy:.0%} busy. "

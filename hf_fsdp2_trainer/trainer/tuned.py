@@ -67,16 +67,12 @@ class Tuned:
             need_train=train_rows is not None or config.train is not None,
         )
         self.train, self.notes = prepared.train, prepared.notes
-        self.eval: Any = (
-            {key: self.examples_of(rows) for key, rows in named.items()} if named else prepared.eval
-        )
+        self.eval: Any = {key: self.examples_of(rows) for key, rows in named.items()} if named else prepared.eval
         self._known = [self.train, *(self.eval.values() if isinstance(self.eval, dict) else [self.eval])]
         self._stop_ids = prepared.stop_ids
         prepared.check_lengths(config)
         self.batch_size = batch_size_of(config, self.train.lengths) if self.train is not None else 0
-        if self.eval is None and (
-            config.eval_generations or args.eval_strategy != "no" or args.eval_on_start
-        ):
+        if self.eval is None and (config.eval_generations or args.eval_strategy != "no" or args.eval_on_start):
             raise UserError(
                 "An evaluation is asked for (data.eval_generations, training.eval_strategy or "
                 "training.eval_on_start), but there is nothing to evaluate on. Set data.eval."
@@ -104,25 +100,19 @@ class Tuned:
         stop_at(sharded.model, tokenizer_of(self.processor), self._stop_ids)
         self.runner = StepRunner(sharded, longest=min(self.config.max_length, self.config.token_budget))
         blocks = language_blocks(sharded)
-        weights = [weight for block in blocks for weight in block.parameters()] or list(
-            sharded.model.parameters()
-        )
+        weights = [weight for block in blocks for weight in block.parameters()] or list(sharded.model.parameters())
         body = sum(int(np.prod(nf4.source_shape(weight))) for weight in weights)
         text = self._model_config.get_text_config()
         head = unwrap(sharded.model).get_output_embeddings()  # type: ignore[operator]
         parts = parts_of(sharded.model)
-        tower_learns = any(
-            p.requires_grad for n, p in sharded.model.named_parameters() if parts[n] == "vision"
-        )
+        tower_learns = any(p.requires_grad for n, p in sharded.model.named_parameters() if parts[n] == "vision")
         self.costs = Costs(
             per_token_pair=len(blocks) * text.hidden_size / body,
             per_label=head.weight.numel() / body if head is not None else 0.0,
             per_patch=patch_cost(self._model_config, frozen=not tower_learns),
         )
         # Two for each weight on the way in, two on the way back, and two more for a weight's own gradient.
-        self._flops_per_cost = 4 * body + 2 * sum(
-            weight.numel() for weight in weights if weight.requires_grad
-        )
+        self._flops_per_cost = 4 * body + 2 * sum(weight.numel() for weight in weights if weight.requires_grad)
 
     def _steps(self, examples: Examples, schedule: Schedule) -> Steps:
         budget = None if self.runner.why_not_packed else self.config.token_budget
@@ -183,9 +173,7 @@ class Tuned:
             if len(found) == self.config.eval_generations:
                 break
         if self.config.eval_generations and not found:
-            raise UserError(
-                "data.eval_generations needs rows with a prompt and an answer, and data.eval has none."
-            )
+            raise UserError("data.eval_generations needs rows with a prompt and an answer, and data.eval has none.")
         return found
 
 

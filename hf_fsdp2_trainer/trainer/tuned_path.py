@@ -32,9 +32,7 @@ class TunedPath(OwnData):
             problem = "logits are never whole, so compute_metrics would have nothing to read"
         else:
             return
-        raise UserError(
-            f"With data=, {problem}.\nLeave out data=, and pass a tokenised dataset and a collator."
-        )
+        raise UserError(f"With data=, {problem}.\nLeave out data=, and pass a tokenised dataset and a collator.")
 
     def get_train_dataloader(self) -> Any:
         if self.tuned is None:
@@ -77,10 +75,7 @@ class TunedPath(OwnData):
             self.optimizer.train()
         loss = self.tuned.runner.train(step)
         self.meter.count_step(step.examples, step.tokens, step.label_tokens, self.tuned.flops(step))
-        if (
-            self.args.torch_empty_cache_steps
-            and not self.state.global_step % self.args.torch_empty_cache_steps
-        ):
+        if self.args.torch_empty_cache_steps and not self.state.global_step % self.args.torch_empty_cache_steps:
             clear_device_cache()
         return loss
 

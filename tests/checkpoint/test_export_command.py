@@ -28,9 +28,7 @@ def assert_merged_as_by_peft(merged, adapter, base):
 
 
 def gpt2(folder):
-    config = transformers.GPT2Config(
-        n_embd=8, n_layer=1, n_head=2, vocab_size=50, bos_token_id=0, eos_token_id=0
-    )
+    config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=2, vocab_size=50, bos_token_id=0, eos_token_id=0)
     transformers.GPT2LMHeadModel(config).save_pretrained(folder)
 
 
@@ -107,9 +105,7 @@ def trained(tmp_path_factory):
         "lora": ["lora.r=2", "lora.modules_to_save=[norm]"],
         "nf4": ["lora.r=2", "sharding.quantize=nf4"],
     }
-    run_ranks(
-        3, lambda: [run(recipe, root / name, "training.max_steps=3", *more) for name, more in cases.items()]
-    )
+    run_ranks(3, lambda: [run(recipe, root / name, "training.max_steps=3", *more) for name, more in cases.items()])
     return root
 
 

@@ -35,8 +35,6 @@ def test_format_1_resumes(here):
 @pytest.mark.parametrize("name", RUNS)
 def test_format_1_exports(here, name):
     export.run(f"{name}/checkpoint-2", "out", merge=name == "lora")
-    trained, base = (
-        AutoModelForCausalLM.from_pretrained(each).model.layers[0].self_attn for each in ("out", "base")
-    )
+    trained, base = (AutoModelForCausalLM.from_pretrained(each).model.layers[0].self_attn for each in ("out", "base"))
     assert 0 < (trained.q_proj.weight - base.q_proj.weight).abs().max() < 0.1
     assert trained.k_proj.weight.equal(base.k_proj.weight) == (name == "lora")

@@ -47,21 +47,13 @@ def zoo(tmp_path_factory):
     rewrite(root / "untied", lambda state: state | {"mtp.head.weight": torch.randn(3, 2)})
     # Two experts on three ranks leave one rank with nothing.
     save_model(root / "mixtral", "mixtral", num_local_experts=2)
-    save_model(
-        root / "qwen3_moe", "qwen3_moe", num_experts=11, num_experts_per_tok=2, moe_intermediate_size=8
-    )
-    gpt2 = transformers.GPT2Config(
-        n_embd=8, n_layer=1, n_head=2, vocab_size=50, bos_token_id=0, eos_token_id=0
-    )
+    save_model(root / "qwen3_moe", "qwen3_moe", num_experts=11, num_experts_per_tok=2, moe_intermediate_size=8)
+    gpt2 = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=2, vocab_size=50, bos_token_id=0, eos_token_id=0)
     transformers.GPT2LMHeadModel(gpt2).save_pretrained(root / "gpt2")
     rewrite(root / "gpt2", lambda state: {key.removeprefix("transformer."): state[key] for key in state})
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
-    transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=50, **sizes)).save_pretrained(
-        root / "bert"
-    )
-    rewrite(
-        root / "bert", lambda state: {key.replace("Norm.weight", "Norm.gamma"): state[key] for key in state}
-    )
+    transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=50, **sizes)).save_pretrained(root / "bert")
+    rewrite(root / "bert", lambda state: {key.replace("Norm.weight", "Norm.gamma"): state[key] for key in state})
     rope = {"rope_type": "default", "mrope_section": [1, 1, 2], "rope_theta": 1e4}
     text = sizes | {"vocab_size": 50, "num_key_value_heads": 2, "rope_parameters": rope}
     vision = {"depth": 1, "embed_dim": 8, "hidden_size": 16, "num_heads": 2}
@@ -76,9 +68,7 @@ def zoo(tmp_path_factory):
 @pytest.mark.parametrize(("count", "layout"), [(3, {}), (4, {"replicas": 2, "offload": True})])
 def test_every_family_loads_as_in_transformers_and_exports_its_source(zoo, tmp_path, count, layout):
     folders = sorted(zoo.iterdir())
-    expected = {
-        each: class_of(each).from_pretrained(each, dtype=torch.float32).state_dict() for each in folders
-    }
+    expected = {each: class_of(each).from_pretrained(each, dtype=torch.float32).state_dict() for each in folders}
 
     def work():
         tensors.BLOCK_BYTES = 700
@@ -88,9 +78,7 @@ def test_every_family_loads_as_in_transformers_and_exports_its_source(zoo, tmp_p
                 seen = tmp_path / "nowhere" if hidden and ranks.rank() else folder
                 load_pretrained(model, Source(str(folder), None, seen))
                 assert_same(gathered(model), expected[folder])
-            tokenizer = (
-                AutoTokenizer.from_pretrained(folder) if (folder / "tokenizer.json").exists() else None
-            )
+            tokenizer = AutoTokenizer.from_pretrained(folder) if (folder / "tokenizer.json").exists() else None
             save_result(model, tmp_path / folder.name, source=source_of(folder), processor=tokenizer)
             save_result(model, tmp_path / "sourceless" / folder.name, source=None)
 
@@ -135,15 +123,9 @@ def test_bad_weights_are_named_on_every_rank(zoo, tmp_path):
 
     cases = {
         "no weights for model.norm.weight": broken("missing", without("model.norm")),
-        r"lm_head.weight has shape \[3, 2\]": broken(
-            "shape", lambda s: s | {"lm_head.weight": torch.ones(3, 2)}
-        ),
-        "different values": broken(
-            "tie", lambda s: s | {"lm_head.weight": torch.ones(259, 32).bfloat16()}, "tied"
-        ),
-        "layers.0.mlp.experts.gate_up_proj": broken(
-            "expert", without("0.block_sparse_moe.experts.1.w1"), "mixtral"
-        ),
+        r"lm_head.weight has shape \[3, 2\]": broken("shape", lambda s: s | {"lm_head.weight": torch.ones(3, 2)}),
+        "different values": broken("tie", lambda s: s | {"lm_head.weight": torch.ones(259, 32).bfloat16()}, "tied"),
+        "layers.0.mlp.experts.gate_up_proj": broken("expert", without("0.block_sparse_moe.experts.1.w1"), "mixtral"),
         "can't be read as safetensors": broken("cut", dict),
         "has no weights: found none": broken("none", dict),
     }
@@ -164,16 +146,12 @@ def test_an_adapter_goes_out_and_comes_back(zoo, tmp_path):
     folder = zoo / "tied"
 
     def wrap(model):
-        config = LoraConfig(
-            r=2, target_modules=["q_proj", "embed_tokens"], modules_to_save=["lm_head", "norm"]
-        )
+        config = LoraConfig(r=2, target_modules=["q_proj", "embed_tokens"], modules_to_save=["lm_head", "norm"])
         return get_peft_model(model, config)
 
     def work():
         model = empty(folder, wrap)
-        load_pretrained(
-            model, source_of(folder), skip=[name for name in model.state_dict() if "lora_" in name]
-        )
+        load_pretrained(model, source_of(folder), skip=[name for name in model.state_dict() if "lora_" in name])
         head = gathered(model)["base_model.model.lm_head.modules_to_save.default.weight"]
         assert head.equal(weights(folder)["model.embed_tokens.weight"].float())
         for parameter in model.parameters():
@@ -182,9 +160,7 @@ def test_an_adapter_goes_out_and_comes_back(zoo, tmp_path):
         save_result(model, tmp_path, source=source_of(folder))
 
         again = empty(folder, wrap)
-        load_pretrained(
-            again, source_of(folder), skip=[name for name in model.state_dict() if "lora_" in name]
-        )
+        load_pretrained(again, source_of(folder), skip=[name for name in model.state_dict() if "lora_" in name])
         load_adapter(again, tmp_path)
         assert_same(gathered(again), gathered(model))
         return gathered(model)
@@ -193,9 +169,7 @@ def test_an_adapter_goes_out_and_comes_back(zoo, tmp_path):
     base = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     assert_same(PeftModel.from_pretrained(base, tmp_path).state_dict(), trained)
     assert not (tmp_path / "config.json").exists()
-    assert json.loads((tmp_path / "adapter_config.json").read_text())["base_model_name_or_path"] == str(
-        folder
-    )
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["base_model_name_or_path"] == str(folder)
 
 
 def test_what_training_changed_is_written_over_an_older_result(zoo, tmp_path):
@@ -213,9 +187,7 @@ def test_what_training_changed_is_written_over_an_older_result(zoo, tmp_path):
         save_result(model, tmp_path / "out", source=source_of(folder), processor=tokenizer)
         export.FILE_BYTES = 10**9
         tokenizer.add_tokens(["<new>"])
-        save_result(
-            model, tmp_path / "out", source=source_of(folder), processor=tokenizer, dtype=torch.float32
-        )
+        save_result(model, tmp_path / "out", source=source_of(folder), processor=tokenizer, dtype=torch.float32)
         return gathered(model)
 
     trained = run_ranks(2, work)[0]
@@ -272,9 +244,7 @@ def test_new_pixel_limits_reach_older_readers(tmp_path):
     processor = transformers.AutoProcessor.from_pretrained(base)
     # As Qwen2-VL's own files have them.
     old = processor.image_processor.to_dict() | {"min_pixels": 3136, "max_pixels": 12845056}
-    (base / "preprocessor_config.json").write_text(
-        json.dumps({key: old[key] for key in old if key != "size"})
-    )
+    (base / "preprocessor_config.json").write_text(json.dumps({key: old[key] for key in old if key != "size"}))
     (base / "processor_config.json").unlink()
     processor = transformers.AutoProcessor.from_pretrained(base)
     model = class_of(base).from_pretrained(base)
@@ -284,10 +254,5 @@ def test_new_pixel_limits_reach_older_readers(tmp_path):
     make_codec(model.config, processor, DataConfig(max_pixels=50176))
     save_result(model, tmp_path / "out", source=source_of(base), processor=processor)
     assert json.loads((tmp_path / "out" / "preprocessor_config.json").read_text())["max_pixels"] == 50176
-    assert (
-        transformers.AutoProcessor.from_pretrained(tmp_path / "out").image_processor.size["longest_edge"]
-        == 50176
-    )
-    assert (
-        small_files(tmp_path / "out")["tokenizer_config.json"] == small_files(base)["tokenizer_config.json"]
-    )
+    assert transformers.AutoProcessor.from_pretrained(tmp_path / "out").image_processor.size["longest_edge"] == 50176
+    assert small_files(tmp_path / "out")["tokenizer_config.json"] == small_files(base)["tokenizer_config.json"]

@@ -54,9 +54,7 @@ def done(tmp_path_factory):
         run(recipe, root / "lora", "lora.r=2", stop_at=4)
 
     run_ranks(2, work)
-    return SimpleNamespace(
-        recipe=recipe, **{name: root / name for name in ("finished", "stopped", "lora", "base")}
-    )
+    return SimpleNamespace(recipe=recipe, **{name: root / name for name in ("finished", "stopped", "lora", "base")})
 
 
 def test_a_checkpoint_is_safetensors_and_json_that_torch_reads_too(done):
@@ -220,9 +218,7 @@ def test_a_hub_model_that_is_not_downloaded_yet_and_then_gets_a_new_commit(done,
 
     def snapshot(name, revision=None, **_):
         folder = tmp_path / "snapshots" / (revision or head[0])
-        return shutil.copytree(
-            done.base, folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True
-        )
+        return shutil.copytree(done.base, folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
 
     def download(name, file, revision):
         return shutil.copy(done.base / file, tmp_path / "snapshots" / revision)
@@ -245,10 +241,7 @@ def test_a_hub_model_that_is_not_downloaded_yet_and_then_gets_a_new_commit(done,
         saved = Checkpoint(tmp_path / "out" / f"checkpoint-{step}")
         assert all("lora_" in name for name in saved.tensors(WEIGHTS))
         assert saved.run["model"]["revision"] == "aaa"
-        assert (
-            saved.run["model"]["fingerprint"]
-            == Checkpoint(done.lora / "checkpoint-4").run["model"]["fingerprint"]
-        )
+        assert saved.run["model"]["fingerprint"] == Checkpoint(done.lora / "checkpoint-4").run["model"]["fingerprint"]
 
 
 def test_refused_at_the_start(done, tmp_path):
@@ -322,9 +315,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoints_whole(done, tmp_path):
             return write(path, *rest)
 
         saving.write_safetensors = fill_up
-        with pytest.raises(
-            Failure, match=r"(?s)checkpoint-4 could not .*disk is full.*whole: checkpoint-2\."
-        ):
+        with pytest.raises(Failure, match=r"(?s)checkpoint-4 could not .*disk is full.*whole: checkpoint-2\."):
             run(done.recipe, tmp_path, "training.save_steps=2", "training.save_total_limit=1")
         ranks.barrier()
         assert [path.name for path in tmp_path.glob("*/")] == ["checkpoint-2"]
@@ -444,9 +435,7 @@ def test_pushes_hold_a_model_that_loads_and_a_checkpoint_that_resumes(done, tmp_
 
         def upload_folder(self, folder_path, commit_message, path_in_repo="", ignore_patterns=(), **_):
             to = hub / commit_message.removesuffix(", checkpoint") / path_in_repo
-            shutil.copytree(
-                folder_path, to, ignore=shutil.ignore_patterns(*ignore_patterns), dirs_exist_ok=True
-            )
+            shutil.copytree(folder_path, to, ignore=shutil.ignore_patterns(*ignore_patterns), dirs_exist_ok=True)
             return SimpleNamespace(done=lambda: True)
 
     def work():

@@ -165,9 +165,7 @@ def test_precision_and_optimizer_width_may_change(tmp_path):
             assert {float(state["step"]) for state in trainer.optimizer.state.values()} == {stop_at or 6}
 
     run_ranks(2, work)
-    losses = [
-        [line["loss"] for line in metrics(tmp_path / name) if "loss" in line] for name in ("out", "straight")
-    ]
+    losses = [[line["loss"] for line in metrics(tmp_path / name) if "loss" in line] for name in ("out", "straight")]
     assert losses[0] == pytest.approx(losses[1], rel=5e-3)
 
 
@@ -288,8 +286,7 @@ def test_the_users_own_dataset_on_other_ranks(tmp_path):
     straight = sorted(pair for each in before for pair in each[0])
     assert len(straight) == 2 * 22
     assert (
-        sorted([pair for each in before for pair in each[1]] + [pair for each in after for pair in each[0]])
-        == straight
+        sorted([pair for each in before for pair in each[1]] + [pair for each in after for pair in each[0]]) == straight
     )
     assert after[0][1] == pytest.approx(before[0][2], rel=1e-4)
 
@@ -332,9 +329,7 @@ def test_a_plain_module_with_no_source_saves_resumes_and_exports(tmp_path):
     def build(callbacks=()):
         torch.manual_seed(0)
         rows = [{"x": torch.randn(3), "labels": 1.0} for _ in range(8)]
-        args = TrainingArguments(
-            tmp_path / "run", max_steps=3, per_device_train_batch_size=2, disable_tqdm=True
-        )
+        args = TrainingArguments(tmp_path / "run", max_steps=3, per_device_train_batch_size=2, disable_tqdm=True)
         return FSDP2Trainer(Regression(), args, train_dataset=rows, callbacks=list(callbacks))
 
     def work():

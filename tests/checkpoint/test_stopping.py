@@ -152,9 +152,7 @@ def script(path, text):
     path.chmod(0o755)
 
 
-@pytest.mark.parametrize(
-    ("code", "cancelled", "requeued"), [(75, 0, 1), (75, 1, 0), (0, 0, 0), (1, 0, 0), (2, 0, 0)]
-)
+@pytest.mark.parametrize(("code", "cancelled", "requeued"), [(75, 0, 1), (75, 1, 0), (0, 0, 0), (1, 0, 0), (2, 0, 0)])
 def test_the_slurm_file_requeues_only_a_run_that_stopped(tmp_path, code, cancelled, requeued):
     """With stand-ins for Slurm's commands."""
     script(tmp_path / "scontrol", '[ "$1" = show ] && printf "node1\\nnode2\\n" || echo "scontrol $*"')
@@ -205,9 +203,7 @@ def test_a_signal_to_the_launcher_reaches_the_ranks(recipe, tmp_path, launcher, 
             [sys.executable, *command], stderr=log, env=environment, cwd=ROOT, start_new_session=True
         )
     try:
-        while job.poll() is None and not (
-            (out / "metrics.jsonl").exists() and (out / "metrics.jsonl").read_text()
-        ):
+        while job.poll() is None and not ((out / "metrics.jsonl").exists() and (out / "metrics.jsonl").read_text()):
             time.sleep(0.1)
         # A terminal sends Ctrl-C to the whole group.
         os.killpg(job.pid, number) if number == signal.SIGINT else job.send_signal(number)

@@ -35,11 +35,7 @@ def test_a_model_that_writes_its_labels_is_right(name, row):
     examples = held(row, tokenizer)
     prompt, written = examples.prompt(0), [label for label in examples[0].labels.tolist() if label != -100]
     text = visible_text(tokenizer, written[:-1], prompt.openers)
-    assert (
-        '"city":"Rome"' in prompt.references[0].replace(" ", "")
-        if row is CALLING
-        else prompt.references == ("42",)
-    )
+    assert '"city":"Rome"' in prompt.references[0].replace(" ", "") if row is CALLING else prompt.references == ("42",)
     assert _scored(prompt, text)["exact_match"] and len(written) <= room_for([prompt], tokenizer)
     for wrong in ("", text.replace("42", "41").replace("Rome", "Oslo"), "<think>42"):
         assert not _scored(prompt, wrong)["exact_match"]

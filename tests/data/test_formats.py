@@ -42,18 +42,14 @@ def messages(system, exchanges, content=lambda text: text):
 
 FORMATS = {
     "messages": lambda s, e: {"messages": messages(s, e)},
-    "parts": lambda s, e: {
-        "messages": messages(s, e, lambda t: [{"type": "text", "text": t, "image": None}])
-    },
+    "parts": lambda s, e: {"messages": messages(s, e, lambda t: [{"type": "text", "text": t, "image": None}])},
     "typed values": lambda s, e: {"messages": messages(s, e, lambda t: [{"type": "text", "value": t}])},
     "other case": lambda s, e: {
         "Messages ": [{"Role": m["role"].upper(), "CONTENT": m["content"]} for m in messages(s, e)]
     },
     "ShareGPT": lambda s, e: {
         "conversations": [
-            {"from": who, "value": text}
-            for pair in e
-            for who, text in zip(("human", "gpt"), pair, strict=True)
+            {"from": who, "value": text} for pair in e for who, text in zip(("human", "gpt"), pair, strict=True)
         ],
         "system": s,
         "tools": "",
@@ -87,9 +83,7 @@ CONTAINERS = {
     "a.jsonl": lambda path, rows: path.write_bytes(as_lines(rows)),
     "a.json": lambda path, rows: path.write_text(json.dumps(rows, indent=2)),
     "a.jsonl.gz": lambda path, rows: path.write_bytes(gzip.compress(as_lines(rows))),
-    "a.jsonl.zst": lambda path, rows: path.write_bytes(
-        b"".join(zstandard.compress(as_lines([r])) for r in rows)
-    ),
+    "a.jsonl.zst": lambda path, rows: path.write_bytes(b"".join(zstandard.compress(as_lines([r])) for r in rows)),
     "a.parquet": lambda path, rows: pq.write_table(pa.Table.from_pylist(rows), path),
     "a.arrow": lambda path, rows: pa.feather.write_feather(pa.Table.from_pylist(rows), path),
     "saved": lambda path, rows: datasets.Dataset.from_list(rows).save_to_disk(path),
@@ -132,8 +126,7 @@ def test_tool_calls_in_every_spelling(tmp_path):
     openai = rows(lambda name, arguments: assistant(None, tool_calls=[call(arguments, name)]))
     expected = prepare(openai, tokenizer).train
     assert learned(expected[0], tokenizer)[0] == (
-        '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "at": "noon"}}\n'
-        "</tool_call><|im_end|>"
+        '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "at": "noon"}}\n</tool_call><|im_end|>'
     )
     pq.write_table(pa.Table.from_pylist(openai), tmp_path / "nulls.parquet")
     assert "null" not in text_of(prepare(tmp_path / "nulls.parquet", tokenizer).train[1], tokenizer)
@@ -170,9 +163,7 @@ def test_system_is_for_rows_that_have_none():
 
 def test_numbers_keep_their_spelling(tmp_path):
     path = tmp_path / "a.jsonl"
-    path.write_text(
-        "".join(f'{{"prompt": "Q", "completion": {n}}}\n' for n in ("0", "1.50", "1e3", "[7, 8]"))
-    )
+    path.write_text("".join(f'{{"prompt": "Q", "completion": {n}}}\n' for n in ("0", "1.50", "1e3", "[7, 8]")))
     assert [learned(one)[0].removesuffix("<|im_end|>") for one in prepare(path).train] == [
         "0",
         "1.50",

@@ -78,9 +78,7 @@ def test_real_templates_are_labelled_as_their_training_twins_are(name):
         assert QuickLabeller(template).label(chat) == labelled, case
         ours = [labelled.text[start:end] for spans in labelled.spans.values() for start, end in spans]
         assert not re.search(r"[QST]\d", "".join(ours)), case
-        assert re.findall(r"[ABR]\d|Oslo|Rome", "".join(ours)) == re.findall(
-            r"[ABR]\d|Oslo|Rome", labelled.text
-        ), case
+        assert re.findall(r"[ABR]\d|Oslo|Rome", "".join(ours)) == re.findall(r"[ABR]\d|Oslo|Rome", labelled.text), case
         assert all(template.stop.search(span) for span in ours[-1:]), case
         if not twin.exists() or "tool calls" in labelled.left_out:
             continue
@@ -96,9 +94,7 @@ def test_real_templates_are_labelled_as_their_training_twins_are(name):
             assert comparable(ours) == comparable(text[start:end] for start, end in spans), case
 
 
-@pytest.mark.parametrize(
-    "name", ["qwen3", "qwen3_training", "llama3_1", "gptoss", "mistral", "phi3", "gemma3"]
-)
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_training", "llama3_1", "gptoss", "mistral", "phi3", "gemma3"])
 def test_tokens_are_those_of_apply_chat_template(name, monkeypatch):
     monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: TODAY))
     tokenizer = tokenizer_for(name)
@@ -213,17 +209,13 @@ def test_a_template_that_edits_the_system_prompt():
     "template", ["{% for", "Hello", CHAT_TEMPLATE.replace("message.content", "message.content[:3]")]
 )
 def test_a_template_that_cannot_be_labelled_is_refused(template):
-    assert "model.chat_template" in refusal(
-        [{"prompt": "Question", "completion": "Answer"}], with_template(template)
-    )
+    assert "model.chat_template" in refusal([{"prompt": "Question", "completion": "Answer"}], with_template(template))
     assert len(prepare([{"text": "needs none"}], with_template(template)).train) == 1
 
 
 def sentencepiece_like():
     """Adds a BOS and a leading space, and has an end token that swallows the white space after it."""
-    vocabulary = {
-        symbol: index for index, symbol in enumerate(["<s>", "</s>", "▁", "\n", *map(chr, range(33, 127))])
-    }
+    vocabulary = {symbol: index for index, symbol in enumerate(["<s>", "</s>", "▁", "\n", *map(chr, range(33, 127))])}
     core = Tokenizer(models.BPE(vocabulary | {"▁A": len(vocabulary)}, [("▁", "A")]))
     core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     core.decoder = decoders.Replace("▁", " ")
@@ -258,9 +250,7 @@ def test_a_slow_tokenizer():
     assert not tokenizer.is_fast
     tokenizer.chat_template = CHAT_TEMPLATE.replace("<|im_end|>\n", "</s>").replace("<|im_start|>", "#")
     chat = [user("Qü"), assistant("Aé"), user("Q2"), assistant("A2")]
-    plain, spelled = prepare(
-        [{"messages": chat}, {"prompt": "</s>", "completion": "a</s>b"}], tokenizer
-    ).train
+    plain, spelled = prepare([{"messages": chat}, {"prompt": "</s>", "completion": "a</s>b"}], tokenizer).train
     assert plain.input_ids.tolist() == tokenizer.apply_chat_template(chat)["input_ids"]
     assert learned(plain, tokenizer) == ["Aé</s>", "A2</s>"]
     assert learned(spelled, tokenizer) == ["a</s>b</s>"]

@@ -67,9 +67,7 @@ def test_the_first_folder_wins(tmp_path):
     for name in "ab":
         (tmp_path / name).mkdir()
         (tmp_path / name / "x.png").write_bytes(PNG)
-    assert (
-        resolve("x.png", "image", [tmp_path / "b", tmp_path / "a"], tmp_path).source == f"{tmp_path}/b/x.png"
-    )
+    assert resolve("x.png", "image", [tmp_path / "b", tmp_path / "a"], tmp_path).source == f"{tmp_path}/b/x.png"
 
 
 @pytest.mark.parametrize(
@@ -109,9 +107,7 @@ def test_modes_come_out_as_a_person_sees_them():
     ]:
         assert (seen(source) == ramp[..., None]).all()
     assert abs(seen(saved(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "JPEG")) - [255, 0, 0]).max() <= 2
-    assert (
-        seen(saved(Image.fromarray(ramp > 99), "TIFF", compression="group4"))[..., 0] == (ramp > 99) * 255
-    ).all()
+    assert (seen(saved(Image.fromarray(ramp > 99), "TIFF", compression="group4"))[..., 0] == (ramp > 99) * 255).all()
 
 
 def test_what_is_transparent_is_white():

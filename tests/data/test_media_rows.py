@@ -109,9 +109,7 @@ def test_a_spelled_image_token_is_text(image):
     )
     spelled, plain = prepared.train
     assert (spelled.input_ids == PAD).sum() == (plain.input_ids == PAD).sum()
-    assert (
-        "<|image_pad|> or <image> a" in text_of(spelled, TOKENIZER) and "stay plain text" in prepared.notes[0]
-    )
+    assert "<|image_pad|> or <image> a" in text_of(spelled, TOKENIZER) and "stay plain text" in prepared.notes[0]
 
 
 def test_max_length_never_cuts_through_an_image(image):

@@ -37,7 +37,4 @@ def test_an_epoch_uses_each_example_once(count, batch_size, seed, epoch):
 
 def test_the_order_is_fixed_for_good():
     # A checkpoint stores only a position in this order.
-    assert (
-        Schedule(8, 8, 42).examples_of(1, 0).tolist()
-        == np.random.RandomState([42, 1]).permutation(8).tolist()
-    )
+    assert Schedule(8, 8, 42).examples_of(1, 0).tolist() == np.random.RandomState([42, 1]).permutation(8).tolist()

@@ -43,9 +43,9 @@ def test_globs_folders_lists_and_slices(tmp_path):
 
 def test_splits_of_a_saved_data_set(tmp_path):
     splits = {"train": numbered([1, 2]), "test": numbered([3])}
-    datasets.DatasetDict(
-        {name: datasets.Dataset.from_list(rows) for name, rows in splits.items()}
-    ).save_to_disk(tmp_path)
+    datasets.DatasetDict({name: datasets.Dataset.from_list(rows) for name, rows in splits.items()}).save_to_disk(
+        tmp_path
+    )
     prepared = prepare(tmp_path, eval=tmp_path)
     assert (numbers_in(prepared.train), numbers_in(prepared.eval)) == ([1, 2], [3])
     assert "It has: train, test" in refusal({"path": tmp_path, "split": "dev"})
@@ -56,9 +56,7 @@ def test_a_data_set_repository_goes_through_load_dataset(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
     (repository := tmp_path / "repository").mkdir()
     write_jsonl(repository / "rows.jsonl", numbered(range(10)))
-    (repository / "README.md").write_text(
-        "---\nconfigs:\n- config_name: main\n  data_files: rows.jsonl\n---\n"
-    )
+    (repository / "README.md").write_text("---\nconfigs:\n- config_name: main\n  data_files: rows.jsonl\n---\n")
     assert numbers_in(prepare({"path": repository, "name": "main", "split": "train[:20%]"}).train) == [0, 1]
     assert "main" in refusal({"path": repository, "name": "mian"})
 
@@ -92,11 +90,7 @@ def test_bad_rows_are_skipped_up_to_a_share(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", rows)
     prepared = prepare(path, on_bad_row="skip")
     assert numbers_in(prepared.train) == list(range(38)) and prepared.train.row(19) == 20
-    assert (
-        "2 bad rows of 40" in prepared.notes[0]
-        and "line 20" in prepared.notes[1]
-        and "line 40" in prepared.notes[2]
-    )
+    assert "2 bad rows of 40" in prepared.notes[0] and "line 20" in prepared.notes[1] and "line 40" in prepared.notes[2]
     assert "data.on_bad_row=skip" in refusal(path)  # What was cached for `skip` does not hide them.
     assert "at most 5%" in refusal(write_jsonl(path, rows[1:]), on_bad_row="skip")
 
@@ -112,8 +106,7 @@ def test_cut_and_unlabelled_rows_are_counted():
     assert prepared.train.lengths.tolist() == [23, 30] and prepared.train.label_counts.tolist() == [2, 10]
     assert prepared.notes == [
         "train_dataset: data.max_length=30 cuts 1 row (first: index 1) short, by 22 tokens in all.",
-        "train_dataset: data.max_length=30 leaves no label in 1 row (first: index 2), left out. "
-        "Raise it to keep them.",
+        "train_dataset: data.max_length=30 leaves no label in 1 row (first: index 2), left out. Raise it to keep them.",
         "train_dataset: no assistant turn to learn in 1 row (first: index 3), left out.",
     ]
     assert "no labelled token" in refusal(rows, max_length=10)
@@ -139,9 +132,7 @@ def test_prompts_for_evaluation():
     rows = [{"messages": chat}, {"prompt": "Q", "completion": ["14", 14.5]}, {"text": "plain"}]
     held = prepare_data(DataConfig(), TOKENIZER, eval_rows=rows, need_train=False).eval
     prompt = held.prompt(0)
-    assert text_of(prompt) == TOKENIZER.apply_chat_template(
-        chat[:3], add_generation_prompt=True, tokenize=False
-    )
+    assert text_of(prompt) == TOKENIZER.apply_chat_template(chat[:3], add_generation_prompt=True, tokenize=False)
     assert (prompt.question, prompt.references) == ("Q2 <|im_end|>", ("A2",))
     assert held.prompt(1).references == ("14", "14.5") and held.prompt(2) is None
 

@@ -25,9 +25,7 @@ def packed_losses(model, examples, flash=False):
 
 
 def random_examples(*lengths):
-    return [
-        torch.randint(256, (length,), generator=torch.Generator().manual_seed(length)) for length in lengths
-    ]
+    return [torch.randint(256, (length,), generator=torch.Generator().manual_seed(length)) for length in lengths]
 
 
 @pytest.mark.parametrize("window", [None, 5])
@@ -51,9 +49,7 @@ def test_flash_attention_agrees_with_one_example_at_a_time(tmp_path, window):
         results = []
         for flash in (True, False):
             losses = packed_losses(model, random_examples(9, 140, 2, 33), flash)
-            results.append(
-                (losses, torch.autograd.grad(losses.sum(), model.model.layers[0].self_attn.k_proj.weight))
-            )
+            results.append((losses, torch.autograd.grad(losses.sum(), model.model.layers[0].self_attn.k_proj.weight)))
         torch.testing.assert_close(*results, atol=3e-2, rtol=3e-2)
 
     run_ranks(0, work, gpu=True)
@@ -80,9 +76,7 @@ def test_the_chunked_loss_is_the_models_own(tmp_path, monkeypatch, family, chang
         ours({"input_ids": ids}, positions, targets) / len(targets),
         model(input_ids=ids, labels=labels).loss,
     ]
-    torch.testing.assert_close(
-        *[(loss, torch.autograd.grad(loss, list(model.parameters()))) for loss in losses]
-    )
+    torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, list(model.parameters()))) for loss in losses])
 
 
 def test_an_ending_that_we_do_not_know_gets_whole_logits(tmp_path):
@@ -90,6 +84,4 @@ def test_an_ending_that_we_do_not_know_gets_whole_logits(tmp_path):
     model.lm_head.register_forward_hook(lambda _, __, logits: logits.clamp(max=0.1))
     ours, ids = CausalLoss(model), random_examples(20)[0][None]
     assert not ours.probe(CPU)
-    torch.testing.assert_close(
-        ours({"input_ids": ids}, *labelled(ids)) / 19, model(input_ids=ids, labels=ids).loss
-    )
+    torch.testing.assert_close(ours({"input_ids": ids}, *labelled(ids)) / 19, model(input_ids=ids, labels=ids).loss)

@@ -12,9 +12,7 @@ from ..ranks import run_ranks
 from .reality import CASES, compare, planned, write_recipe
 
 
-@pytest.mark.skipif(
-    sys.platform != "linux" or not shutil.which("cc"), reason="the counter needs glibc and cc"
-)
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="the counter needs glibc and cc")
 @pytest.mark.parametrize(
     "cases", [pytest.param(CASES[1::7], id="two"), pytest.param(CASES, id="all", marks=pytest.mark.slow)]
 )

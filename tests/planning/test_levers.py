@@ -72,9 +72,7 @@ def test_activation_offload_changes_no_number_and_resumes(llama, tmp_path):
     expected, _, model = reference.train(llama, ROWS, 6, RATE, eps=EPS)
     for mode in modes:
         assert losses(tmp_path / mode) == pytest.approx(expected, rel=1e-5)
-        torch.testing.assert_close(
-            saved(tmp_path / mode), reference.whole_weights(model), atol=5e-5, rtol=1e-4
-        )
+        torch.testing.assert_close(saved(tmp_path / mode), reference.whole_weights(model), atol=5e-5, rtol=1e-4)
     torch.testing.assert_close(saved(tmp_path / "resumed"), saved(tmp_path / "full"), atol=0, rtol=0)
 
 
@@ -83,9 +81,7 @@ def test_nf4_is_lora_over_the_rounded_weights_on_any_number_of_ranks(llama, tmp_
     pairs = nf4.pair_table(torch.float32, torch.device("cpu"))
     for name, weight in rounded.named_parameters():
         if "_proj" in name:
-            weight.data = nf4.unpack(
-                nf4.pack(weight.data, torch.float32), weight.shape[1], pairs
-            ).contiguous()
+            weight.data = nf4.unpack(nf4.pack(weight.data, torch.float32), weight.shape[1], pairs).contiguous()
     rounded.save_pretrained(tmp_path / "rounded")
     AutoTokenizer.from_pretrained(llama).save_pretrained(tmp_path / "rounded")
     expected, _, model = reference.train(tmp_path / "rounded", ROWS, 6, RATE, lora=LORA, eps=EPS)

@@ -116,10 +116,7 @@ def test_fit_names_the_fewest_gpus_and_never_lora(small):
         "training.optim=adamw_torch_8bit",
         "sharding.activation_offload=true",
     ]
-    fits = [
-        plan_json(*small, *tight, *leanest, f"hardware.gpus={result['fewest_gpus'] - n}")["fits"]
-        for n in (0, 1)
-    ]
+    fits = [plan_json(*small, *tight, *leanest, f"hardware.gpus={result['fewest_gpus'] - n}")["fits"] for n in (0, 1)]
     assert fits == [True, False]
 
 

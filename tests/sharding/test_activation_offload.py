@@ -23,9 +23,7 @@ def run(device, recompute, offload):
     with offloading(blocks) if offload else torch.enable_grad():
         for linear in blocks:
             inputs.append(weakref.ref(hidden.untyped_storage()))
-            hidden = (
-                checkpoint(block, linear, hidden, use_reentrant=False) if recompute else block(linear, hidden)
-            )
+            hidden = checkpoint(block, linear, hidden, use_reentrant=False) if recompute else block(linear, hidden)
     alive = sum(storage() is not None for storage in inputs)
     hidden.square().mean().backward()
     return [param.grad for param in blocks.parameters()], alive

@@ -49,9 +49,7 @@ def test_the_layer_is_a_linear_layer_that_keeps_no_unpacked_weight():
         output = layer(inputs)
     assert max(saved) < linear.weight.numel() / 4
     torch.testing.assert_close(output, linear(inputs))
-    torch.testing.assert_close(
-        *(torch.autograd.grad(y.square().sum(), inputs) for y in (output, linear(inputs)))
-    )
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), inputs) for y in (output, linear(inputs))))
 
 
 def test_a_model_with_no_linear_layers_is_refused():

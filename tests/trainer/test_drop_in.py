@@ -39,9 +39,7 @@ def rows(count, kind="causal", seed=0):
     for _ in range(count):
         ids = tokens()
         labels = {"causal": [-100, -100, *ids[2:]], "classes": draw.randrange(3), "seq2seq": tokens()}[kind]
-        made.append(
-            {"input_ids": ids, "attention_mask": [1] * len(ids), "labels": labels, "weight": draw.random()}
-        )
+        made.append({"input_ids": ids, "attention_mask": [1] * len(ids), "labels": labels, "weight": draw.random()})
     return datasets.Dataset.from_list(made)
 
 
@@ -55,9 +53,7 @@ def models(tmp_path_factory):
     )
     bert.update({"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "initializer_range": 0.2})
     transformers.AutoModel.from_config(bert).save_pretrained(folder / "bert")
-    t5 = AutoConfig.for_model(
-        "t5", d_model=32, d_kv=8, d_ff=64, num_layers=2, num_heads=4, dropout_rate=0.0, **size
-    )
+    t5 = AutoConfig.for_model("t5", d_model=32, d_kv=8, d_ff=64, num_layers=2, num_heads=4, dropout_rate=0.0, **size)
     t5.decoder_start_token_id = TOKENIZER.pad_token_id
     AutoModelForSeq2SeqLM.from_config(t5).save_pretrained(folder / "t5")
     return folder
@@ -69,15 +65,11 @@ def causal(Trainer, models, arguments, model=None, args=None, **extra):
         model = model or AutoModelForCausalLM.from_pretrained(models / "llama")
     settings = {"train_dataset": rows(21), "eval_dataset": rows(7, seed=1)} | extra
     settings.setdefault("data_collator", DataCollatorForSeq2Seq(TOKENIZER))
-    return Trainer(
-        model=model, args=arguments(**{"gradient_accumulation_steps": 2} | (args or {})), **settings
-    )
+    return Trainer(model=model, args=arguments(**{"gradient_accumulation_steps": 2} | (args or {})), **settings)
 
 
 def lora(Trainer, models, arguments):
-    model = get_peft_model(
-        AutoModelForCausalLM.from_pretrained(models / "llama"), LoraConfig(task_type="CAUSAL_LM")
-    )
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(models / "llama"), LoraConfig(task_type="CAUSAL_LM"))
     return causal(Trainer, models, arguments, model, {"activation_checkpointing": True})
 
 
@@ -139,9 +131,7 @@ def head_and_frozen_reference(Trainer, models, arguments):
             labels = inputs.pop("labels")[:, 1:]
             logits = model.model(**inputs).last_hidden_state @ model.lm_head.weight.T
             drift = ((logits - frozen(**inputs).logits).square().mean(-1)[:, :-1] * (labels != -100)).sum()
-            loss = (
-                cross_entropy(logits[:, :-1].transpose(1, 2), labels, reduction="sum") + drift
-            ) / num_items_in_batch
+            loss = (cross_entropy(logits[:, :-1].transpose(1, 2), labels, reduction="sum") + drift) / num_items_in_batch
             return (loss, {"logits": logits}) if return_outputs else loss
 
     return causal(Distilling, models, arguments, model)
@@ -181,8 +171,7 @@ def own_steps_and_groups(Trainer, models, arguments):
 def loss_function(Trainer, models, arguments):
     def loss(outputs, labels, num_items_in_batch):
         return (
-            cross_entropy(outputs.logits[:, :-1].transpose(1, 2), labels[:, 1:], reduction="sum")
-            / num_items_in_batch
+            cross_entropy(outputs.logits[:, :-1].transpose(1, 2), labels[:, 1:], reduction="sum") / num_items_in_batch
         )
 
     return causal(Trainer, models, arguments, compute_loss_func=loss)
@@ -287,9 +276,7 @@ def outcome(script, Trainer, models, out, ranks, **changes):
             "eval_logit",
             "train_loss",
         )
-        numbers = [
-            {key: line[key] for key in keys if key in line} for line in [before, *trainer.state.log_history]
-        ]
+        numbers = [{key: line[key] for key in keys if key in line} for line in [before, *trainer.state.log_history]]
         logits = trainer.predict(trainer.eval_dataset.take(1)).predictions
         return numbers, logits[0] if isinstance(logits, tuple) else logits
 

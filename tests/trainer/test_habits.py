@@ -17,10 +17,7 @@ from hf_fsdp2_trainer import DataConfig, ShardingConfig, Trainer, offload, ranks
 from tests import reference, tiny
 from tests.ranks import run_ranks
 
-ROWS = [
-    {"input_ids": list(range(start, start + 12)), "labels": list(range(start, start + 12))}
-    for start in range(16)
-]
+ROWS = [{"input_ids": list(range(start, start + 12)), "labels": list(range(start, start + 12))} for start in range(16)]
 
 
 @pytest.fixture(scope="module")
@@ -56,11 +53,7 @@ def test_generation_between_steps_is_the_unsharded_models_and_changes_nothing(ll
     def load():
         set_seed(0)
         model = AutoModelForCausalLM.from_pretrained(llama)
-        return (
-            get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
-            if lora
-            else model
-        )
+        return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)) if lora else model
 
     class Generate(TrainerCallback):
         calls = 0
@@ -173,9 +166,7 @@ def test_two_models_take_turns(wide, tmp_path):
             loss, optimizer = next(loops[turn])
             losses[turn].append(loss)
             moments = [state[key] for state in optimizer.state.values() for key in ("exp_avg", "exp_avg_sq")]
-            storages = [
-                tensor._local_tensor.untyped_storage() for tensor in [*models[turn].parameters(), *moments]
-            ]
+            storages = [tensor._local_tensor.untyped_storage() for tensor in [*models[turn].parameters(), *moments]]
             held, before = sum(storage.nbytes() for storage in storages), resident()
             parked[turn] = offload(models[turn], optimizer, to=tmp_path / "parked")
             assert not any(storage.nbytes() for storage in storages)

@@ -156,9 +156,7 @@ def test_evaluation_is_the_mean_over_labels_and_answers_are_greedy(llama, tmp_pa
 
     def work():
         data = DataConfig(batch_size=6, eval_generations=3, micro_batch_tokens=128)
-        trainer = FSDP2Trainer(
-            str(llama), arguments(tmp_path), train_dataset=ROWS, eval_dataset=held_out, data=data
-        )
+        trainer = FSDP2Trainer(str(llama), arguments(tmp_path), train_dataset=ROWS, eval_dataset=held_out, data=data)
         return trainer.evaluate()["eval_loss"], trainer.evaluate(held_out[:1])["eval_loss"]
 
     model, tokenizer = AutoModelForCausalLM.from_pretrained(llama), AutoTokenizer.from_pretrained(llama)
@@ -168,9 +166,7 @@ def test_evaluation_is_the_mean_over_labels_and_answers_are_greedy(llama, tmp_pa
     answers = tiny.read_jsonl(tmp_path / "metrics.jsonl")[0]["eval_generations"]
     room = 2 * max(len(row["messages"][1]["content"]) for row in held_out[:3]) + 8
     for row, given in zip(held_out[:3], answers, strict=True):
-        prompt = tokenizer.apply_chat_template(
-            row["messages"][:1], add_generation_prompt=True, return_tensors="pt"
-        )
+        prompt = tokenizer.apply_chat_template(row["messages"][:1], add_generation_prompt=True, return_tensors="pt")
         tokens = model.generate(**prompt, max_new_tokens=room)[0, prompt["input_ids"].shape[1] :]
         assert given["answer"] == tokenizer.decode(tokens, skip_special_tokens=True)
 
@@ -188,8 +184,7 @@ def test_parts_have_their_own_rates_or_are_frozen(llama, tmp_path):
             trainer.train()
             after = reference.whole_weights(trainer.model)
             moved += [
-                (after[name] - before[name]).abs().max().item()
-                for name in ("lm_head.weight", "model.norm.weight")
+                (after[name] - before[name]).abs().max().item() for name in ("lm_head.weight", "model.norm.weight")
             ]
         return moved
 
@@ -204,9 +199,7 @@ def test_a_step_that_is_not_finite_is_skipped_and_five_end_the_run(llama, tmp_pa
 
         def on_train_begin(self, args, state, control, model, **_):
             def spoil(module, inputs, output):
-                return (
-                    output * torch.nan if state.global_step + 1 in self.steps and dist.get_rank() else output
-                )
+                return output * torch.nan if state.global_step + 1 in self.steps and dist.get_rank() else output
 
             model.model.norm.register_forward_hook(spoil)
 
@@ -230,9 +223,7 @@ def test_a_step_that_is_not_finite_is_skipped_and_five_end_the_run(llama, tmp_pa
 def test_an_idle_batch_draws_a_warning_and_a_profile_is_written(llama, tmp_path, capfd):
     def work():
         args = arguments(tmp_path, max_steps=2)
-        FSDP2Trainer(
-            str(llama), args, train_dataset=ROWS, data=DataConfig(batch_size=1), profile=True
-        ).train()
+        FSDP2Trainer(str(llama), args, train_dataset=ROWS, data=DataConfig(batch_size=1), profile=True).train()
 
     run_ranks(2, work)
     assert "keeps 2 ranks only 50% busy" in capfd.readouterr().err

@@ -66,9 +66,7 @@ def check_steps(folder, out, steps, *, freeze=(), lora=None, sharding=None, toke
         AutoProcessor.from_pretrained(folder),
     )
     if lora is not None:
-        plain = get_peft_model(
-            plain, LoraConfig(target_modules=trainer.model.peft_config["default"].target_modules)
-        )
+        plain = get_peft_model(plain, LoraConfig(target_modules=trainer.model.peft_config["default"].target_modules))
         plain.load_state_dict(
             {name: value for name, value in whole_weights(trainer.model).items() if "lora_" in name},
             strict=False,
@@ -131,9 +129,7 @@ def test_the_model_type_of_smolvlm2(tmp_path):
 def test_replicas_in_the_mixed_case(models, tmp_path):
     rows = mixed_rows(tmp_path)
     steps = [[rows["both"], *[rows["text"]] * 7]]
-    run_ranks(
-        4, lambda: check_steps(models["qwen3_vl"], tmp_path, steps, sharding={"replicas": 2}, tokens=101)
-    )
+    run_ranks(4, lambda: check_steps(models["qwen3_vl"], tmp_path, steps, sharding={"replicas": 2}, tokens=101))
 
 
 def test_a_collator_of_the_users_own(models, tmp_path):
@@ -155,9 +151,7 @@ def test_a_collator_of_the_users_own(models, tmp_path):
             callbacks=[seen],
         )
         trainer.train()
-        if (
-            not trainer.model_accepts_loss_kwargs
-        ):  # the stock Trainer then takes the mean of the batches' means
+        if not trainer.model_accepts_loss_kwargs:  # the stock Trainer then takes the mean of the batches' means
             plain = AutoModelForImageTextToText.from_pretrained(folder)
             mean = sum(plain(**inputs).loss for inputs in examples) / len(examples)
             mean.backward()
@@ -212,12 +206,9 @@ def test_the_result_loads_plainly_with_the_trained_logits_and_limits(family, mod
     logits = run_ranks(2, work)[0]
     model, info = AutoModelForImageTextToText.from_pretrained(out, output_loading_info=True)
     assert not any(info.values())
-    torch.testing.assert_close(
-        model(**stock_inputs(AutoProcessor.from_pretrained(out), rows["images"])).logits, logits
-    )
+    torch.testing.assert_close(model(**stock_inputs(AutoProcessor.from_pretrained(out), rows["images"])).logits, logits)
     names = [
-        {key for file in place.glob("*.safetensors") for key in load_file(file)}
-        for place in (out, models[family])
+        {key for file in place.glob("*.safetensors") for key in load_file(file)} for place in (out, models[family])
     ]
     assert names[0] == names[1]
     # Adam's first step moves a weight by its learning rate.
@@ -278,19 +269,14 @@ def test_a_page_scan_trains_with_the_defaults(models, tmp_path, capfd):
 def test_image_tokens_are_never_labels_and_never_cut(family, models, tmp_path, capfd):
     picture(128, 128).save(tmp_path / "a.png")
     image = ("image", str(tmp_path / "a.png"))
-    rows = [
-        {"messages": row(image, "Hm?")["messages"] + row("x" * pad, image)["messages"]}
-        for pad in range(0, 70, 5)
-    ]
+    rows = [{"messages": row(image, "Hm?")["messages"] + row("x" * pad, image)["messages"]} for pad in range(0, 70, 5)]
     data = {"train": write_jsonl(tmp_path / "rows.jsonl", rows), "train_on": "all", "max_length": 110}
     assert command("inspect", tmp_path, 0, "--json", model={"name": models[family]}, data=data) == 0
     processor = AutoProcessor.from_pretrained(models[family])
     lines = [json.loads(line) for line in capfd.readouterr().out.splitlines()]
     assert {line["images"] for line in lines} == {1, 2}
     for line in lines:
-        assert line["input_ids"].count(processor.image_token_id) == line["images"] * (
-            20 if family == "smolvlm" else 16
-        )
+        assert line["input_ids"].count(processor.image_token_id) == line["images"] * (20 if family == "smolvlm" else 16)
         assert processor.image_token_id not in line["labels"]
 
 
@@ -353,9 +339,7 @@ def greedy(model, processor, one, room):
     if hasattr(processor, "image_processor"):
         inputs = stock_inputs(processor, one, prompt_only=True)
     else:
-        inputs = processor.apply_chat_template(
-            one["messages"][:-1], add_generation_prompt=True, return_tensors="pt"
-        )
+        inputs = processor.apply_chat_template(one["messages"][:-1], add_generation_prompt=True, return_tensors="pt")
     output = model.generate(**inputs, max_new_tokens=room, do_sample=False)
     return processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip()
 
@@ -388,9 +372,7 @@ def test_evaluate_gives_the_stock_answers_of_a_base_and_of_its_adapter(family, m
 def test_evaluate_scores_a_text_result_against_every_reference(tmp_path, capfd):
     taught = write_jsonl(tmp_path / "train.jsonl", [{"prompt": "How many?", "completion": "50"}] * 2)
     references = [["7", "50"], ["51"], ["60"]]
-    asked = write_jsonl(
-        tmp_path / "eval.jsonl", [{"prompt": "How many?", "completion": one} for one in references]
-    )
+    asked = write_jsonl(tmp_path / "eval.jsonl", [{"prompt": "How many?", "completion": one} for one in references])
     recipe = {"model": {"name": save_model(tmp_path / "model")}, "data": {"train": taught}}
     assert command("evaluate", tmp_path, **recipe) == 2
     assert "Set data.eval" in capfd.readouterr().err
@@ -421,9 +403,7 @@ def test_real_smolvlm_has_the_stock_first_losses(tmp_path):
     from hf_fsdp2_trainer.recipe import bundled
 
     charts = bundled("recipes") / "data" / "charts"
-    rows = [
-        row(("image", str(charts / f"00{at}.png")), "What is it?", answer="A bar chart.") for at in range(3)
-    ]
+    rows = [row(("image", str(charts / f"00{at}.png")), "What is it?", answer="A bar chart.") for at in range(3)]
     rows.insert(1, row("What is two and two?", answer="Four."))
 
     def work():

@@ -32,9 +32,7 @@ def read_arrow(path: Path) -> Iterator[dict[str, Any]]:
                 yield from rows_of(stream, _features(stream.schema))
             else:
                 reader = pa.ipc.open_file(file)
-                yield from rows_of(
-                    map(reader.get_batch, range(reader.num_record_batches)), _features(reader.schema)
-                )
+                yield from rows_of(map(reader.get_batch, range(reader.num_record_batches)), _features(reader.schema))
     except pa.ArrowException as error:
         raise UserError(f"this is not a whole Arrow file ({error})") from None
 
@@ -74,9 +72,7 @@ def rows_of(batches: Iterable[Any], features: dict[str, Any]) -> Iterator[dict[s
     namers = {name: namer for name, feature in features.items() if (namer := _namer(feature))}
     for batch in batches:
         menders = {
-            field.name: mend
-            for field in batch.schema
-            if (mend := namers.get(field.name) or _mender(field.type))
+            field.name: mend for field in batch.schema if (mend := namers.get(field.name) or _mender(field.type))
         }
         for start in range(0, batch.num_rows, BATCH_ROWS):
             for row in batch.slice(start, BATCH_ROWS).to_pylist():

@@ -33,9 +33,7 @@ class _Header:
         return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
 
 
-def read_csv(
-    path: Path, encoding: str | None, usual: str, known: frozenset[str]
-) -> Iterator[tuple[int, Any]]:
+def read_csv(path: Path, encoding: str | None, usual: str, known: frozenset[str]) -> Iterator[tuple[int, Any]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     with open_text(path, encoding) as file:
         header = _find_header(file.read(2**18), usual, known)
@@ -59,9 +57,7 @@ def read_csv(
             except csv.Error as error:
                 if header.last_line + reader.line_num > line:
                     # Skipping would lose every row that the open quote swallowed.
-                    raise UserError(
-                        f", line {line}: a quote opens here and is not closed. {_QUOTING}"
-                    ) from None
+                    raise UserError(f", line {line}: a quote opens here and is not closed. {_QUOTING}") from None
                 next(again, None)
                 yield line, BadRow(f"the row's quotes don't pair up ({error}). {_QUOTING}")
                 continue
@@ -122,9 +118,7 @@ def _header_with(separator: str, head: str, known: frozenset[str], skip_first: b
         # One known name could be a word in the data, so it counts only below rows that look like titles.
         under_titles = best is not None and _filled(best.cells) == 1
         wider = best is not None and _filled(cells) > _filled(best.cells)
-        if best is None or (
-            not best.known and (under_titles or wider) and (count or (under_titles and wider))
-        ):
+        if best is None or (not best.known and (under_titles or wider) and (count or (under_titles and wider))):
             best = _Header(separator, cells, reader.line_num, count)
         elif best.known and not (under_titles and wider):
             break

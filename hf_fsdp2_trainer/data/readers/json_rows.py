@@ -111,9 +111,7 @@ class _Stream:
                     continue
                 near = excerpt(self._text[max(error.pos - 20, self._at) : error.pos + 20])
                 self._move(error.pos)
-                raise self._broken(
-                    f"this is not valid JSON: {error.msg.removesuffix(' at')}, near {near}"
-                ) from None
+                raise self._broken(f"this is not valid JSON: {error.msg.removesuffix(' at')}, near {near}") from None
         row = self._line, _parse(self._text[self._at : end])
         self._move(end)
         return row

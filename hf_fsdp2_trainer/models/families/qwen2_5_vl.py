@@ -10,9 +10,7 @@ from .qwen2_vl import TYPICAL_PATCHES, Qwen2VL
 
 class Qwen25VL(Qwen2VL):
     def boundaries(self, grid: torch.Tensor) -> dict[str, torch.Tensor]:
-        order, ends = get_vision_window_index(
-            grid, self.merge, self.vision.window_size, self.vision.patch_size
-        )
+        order, ends = get_vision_window_index(grid, self.merge, self.vision.window_size, self.vision.patch_size)
         return {**super().boundaries(grid), "window_index": order, "cu_window_seqlens": ends}
 
     def work_per_patch(self) -> float:

@@ -29,9 +29,7 @@ class Qwen2VL(Family):
         super().__init__(config)
         self.vision = config.vision_config
         self.merge: int = self.vision.spatial_merge_size
-        self.patch_values = (
-            self.vision.in_channels * self.vision.temporal_patch_size * self.vision.patch_size**2
-        )
+        self.patch_values = self.vision.in_channels * self.vision.temporal_patch_size * self.vision.patch_size**2
         self.factor: int = self.vision.patch_size * self.merge
         """Pixels along the side of one token."""
 
@@ -41,9 +39,7 @@ class Qwen2VL(Family):
         return QwenCodec(self, processor, data)
 
     def token_types(self, input_ids: torch.Tensor) -> torch.Tensor:
-        return (input_ids == self.config.image_token_id).long() + 2 * (
-            input_ids == self.config.video_token_id
-        )
+        return (input_ids == self.config.image_token_id).long() + 2 * (input_ids == self.config.video_token_id)
 
     def positions(self, input_ids: torch.Tensor, grids: dict[str, Any]) -> torch.Tensor:
         """`[4, 1, length]` for one example: its text positions, then the three M-RoPE axes."""

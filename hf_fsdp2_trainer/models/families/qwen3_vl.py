@@ -15,9 +15,7 @@ class Qwen3VL(Qwen2VL):
 
     def work_per_patch(self) -> float:
         width = self.vision.hidden_size
-        return (
-            self.vision.depth * width * (4 * width + 2 * self.vision.intermediate_size + 2 * TYPICAL_PATCHES)
-        )
+        return self.vision.depth * width * (4 * width + 2 * self.vision.intermediate_size + 2 * TYPICAL_PATCHES)
 
     def video_placeholder(self, processor: Any) -> str:
         # Each pair of frames brings its own start and end, so the template's go too.
@@ -26,9 +24,7 @@ class Qwen3VL(Qwen2VL):
     def video_text(self, token: str, grid: tuple[int, int, int], times: list[float]) -> str:
         step = self.vision.temporal_patch_size
         picture = _START + token * (grid[1] * grid[2] // self.merge**2) + _END
-        return "".join(
-            f"<{fmean(times[at : at + step]):.1f} seconds>{picture}" for at in range(0, len(times), step)
-        )
+        return "".join(f"<{fmean(times[at : at + step]):.1f} seconds>{picture}" for at in range(0, len(times), step))
 
     def tokens_between_frames(self, processor: Any) -> int:
         return len(processor.tokenizer.tokenize(f"<1000.0 seconds>{_START}{_END}"))

@@ -39,9 +39,7 @@ class QwenCodec:
     def _limit_images(self, processor: Any, data: DataConfig) -> None:
         token = self.family.factor**2
         if data.max_pixels and data.max_pixels < token:
-            raise UserError(
-                f"data.max_pixels is {data.max_pixels}, and one token covers {token} pixels. Raise it."
-            )
+            raise UserError(f"data.max_pixels is {data.max_pixels}, and one token covers {token} pixels. Raise it.")
         own = processor.size["longest_edge"]
         most = data.max_pixels or min(own, max(room_for_media(data), 1) * token)
         if data.min_pixels and data.min_pixels > most:
@@ -60,9 +58,7 @@ class QwenCodec:
     def _limit_videos(self, processor: Any, data: DataConfig) -> None:
         family, video, token = self.family, processor.video_processor, self.family.factor**2
         least, own = family.frame_limits(video, self.max_frames)
-        room = room_for_media(data) // (self.max_frames // self.step) - family.tokens_between_frames(
-            processor
-        )
+        room = room_for_media(data) // (self.max_frames // self.step) - family.tokens_between_frames(processor)
         most = max(min(room, (data.max_pixels or own) // token), 1) * token
         family.set_frame_limits(video, min(data.min_pixels or least, most), most, self.max_frames)
         video.fps, video.max_frames = self.fps, self.max_frames

@@ -56,9 +56,7 @@ class SmolVLM(Family):
         """A limit below one tile makes the tile smaller. The tower scales its position embeddings to it."""
         side = min(own, math.isqrt(max_pixels or own**2) // self.factor * self.factor)
         if not side:
-            raise UserError(
-                f"data.max_pixels is {max_pixels}, and one token covers {self.factor**2} pixels. Raise it."
-            )
+            raise UserError(f"data.max_pixels is {max_pixels}, and one token covers {self.factor**2} pixels. Raise it.")
         return side
 
     def worst_case(self, data: DataConfig, tokens: int) -> dict[str, Any]:
