@@ -8,6 +8,7 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig
 
 from ..errors import UserError
@@ -68,13 +69,14 @@ def build_empty(config: Any, dtype: torch.dtype, source: Source | None, *, causa
     """
     config = copy.deepcopy(config)
     saved_as = getattr(transformers, (config.architectures or [""])[0], None)
-    with torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
+    # Outside the planner's fake tensors too, of which `init_empty_weights` can't make parameters in torch 2.11.
+    with _disable_current_modes(), torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
         if saved_as is not None and not causal:
             model = saved_as._from_config(config, dtype=dtype)
         else:
             trusted = source is not None and source.trust_remote_code
             model = _causal_class(config).from_config(config, dtype=dtype, trust_remote_code=trusted)
-    model.tie_weights()  # an empty parameter is made anew each time that it is assigned
+        model.tie_weights()  # an empty parameter is made anew each time that it is assigned
     if source is not None:
         model.name_or_path = model.config.name_or_path = source.name
         if (source.folder / "generation_config.json").is_file() and model.can_generate():
