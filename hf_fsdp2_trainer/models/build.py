@@ -76,7 +76,7 @@ def build_empty(config: Any, dtype: torch.dtype, source: Source | None, *, causa
         else:
             trusted = source is not None and source.trust_remote_code
             model = _causal_class(config).from_config(config, dtype=dtype, trust_remote_code=trusted)
-        model.tie_weights()  # an empty parameter is made anew each time that it is assigned
+    model.tie_weights()  # an empty parameter is made anew each time that it is assigned
     if source is not None:
         model.name_or_path = model.config.name_or_path = source.name
         if (source.folder / "generation_config.json").is_file() and model.can_generate():
