@@ -1,6 +1,7 @@
 """What people do around a trainer: generate, save, park the model, close it."""
 
 import copy
+import ctypes
 import functools
 import json
 from unittest.mock import MagicMock
@@ -153,6 +154,19 @@ def resident():
     return psutil.Process().memory_info().rss
 
 
+def allocated():
+    """The bytes that glibc's allocator has handed out."""
+
+    class Info(ctypes.Structure):
+        _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+    runtime.release_memory()
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Info
+    counts = mallinfo().counts
+    return counts[4] + counts[7]  # in mappings of their own, and in the heaps
+
+
 def test_two_models_take_turns(wide, tmp_path):
     def work():
         runtime.start()
@@ -202,13 +216,17 @@ def test_five_trainers_in_a_row_leave_memory_flat(wide, tmp_path):
             kept.append(Trainer(str(wide), args, train_dataset=tiny.chats(2), data=DataConfig()))
             kept[-1].train()
             kept[-1].close()
-            sizes.append(resident())
+            sizes.append((allocated(), resident()))
         with pytest.raises(ValueError, match="closed"):
             kept[0].train()
         return sizes
 
     for sizes in run_ranks(2, work):
-        assert max(sizes) - sizes[0] < 8e6  # a trainer's shards and state are 78 MB on each rank
+        held, in_memory = zip(*sizes, strict=True)
+        # A trainer's shards and state are 78 MB on each rank. Resident memory also has free buffers of gloo's
+        # threads in it, 26 MB each, which come and go.
+        assert max(held) - held[0] < 8e6
+        assert min(in_memory[-2:]) - in_memory[0] < 78e6
 
 
 def test_push_to_hub_uploads_a_folder_that_loads(llama, tmp_path, monkeypatch):
