@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from .packing import Round, busy_and_elapsed, deal
+from .prefixes import Sharing, share_prefixes
 from .steps import Schedule
 from .types import IGNORE, BadRow, Example, Examples, MediaCodec
 
@@ -23,10 +24,13 @@ class MicroBatch:
     positions: Tensor
     """The places in the row that predict a label."""
     targets: Tensor
+    sharing: Sharing | None = None
+    """With it, `inputs` and `positions` are of the short row, and `lengths` still of whole examples."""
 
     def map(self, move: Any) -> "MicroBatch":
         inputs = {key: move(value) if isinstance(value, Tensor) else value for key, value in self.inputs.items()}
-        return MicroBatch(inputs, self.lengths, move(self.positions), move(self.targets))
+        sharing = self.sharing and Sharing(move(self.sharing.kept), move(self.sharing.spread))
+        return MicroBatch(inputs, self.lengths, move(self.positions), move(self.targets), sharing)
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,15 @@ def join(examples: list[Example], extras: dict[str, Any] | None = None) -> Micro
     return MicroBatch(inputs | (extras or {}), tuple(map(len, rows)), positions, targets[positions])
 
 
+def _shortened(batch: MicroBatch, examples: list[Example]) -> MicroBatch:
+    if len(examples) < 2 or any(example.media for example in examples):  # two images have the same tokens
+        return batch
+    if (sharing := share_prefixes([example.input_ids for example in examples])) is None:
+        return batch
+    inputs = {key: value[..., sharing.kept] for key, value in batch.inputs.items()}
+    return MicroBatch(inputs, batch.lengths, sharing.spread[batch.positions], batch.targets, sharing)
+
+
 @dataclass(frozen=True)
 class Steps:
     """Makes the step for an `(epoch, step)`. Loader workers get a copy."""
@@ -105,7 +118,8 @@ class Steps:
 
     def _micro_batch(self, indices: list[int], bad: dict[int, str]) -> MicroBatch:
         if self.codec is None:
-            return join([self.examples[index] for index in indices])
+            examples = [self.examples[index] for index in indices]
+            return _shortened(join(examples), examples)
         examples, decoded = [], []
         for index in indices:
             example = self.examples[index]
@@ -114,7 +128,7 @@ class Steps:
                 examples.append(example)
             except BadRow as error:
                 bad[index] = f"{example.where}: {error}"
-        return join(examples, self.codec.collate(decoded, packed=True) if examples else None)
+        return _shortened(join(examples, self.codec.collate(decoded, packed=True) if examples else None), examples)
 
     def busy_share(self, sample: int = 50) -> float:
         """The share of the time that the mean rank has work, over the first steps."""

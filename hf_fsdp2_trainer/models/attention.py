@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import embedding, scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from ..data.prefixes import Sharing
 from .attention_cpu import attend_on_cpu, window_mask
 from .names import unwrap
 from .parts import part_of_module
@@ -22,7 +23,7 @@ _FLASH_SHARES_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 # The row in hand. It is kept here, not passed as an argument, since not every model hands arguments down,
 # a vision tower must not see it, and FSDP would move the lengths to the device.
-_row = SimpleNamespace(lengths=None, bounds=None, longest=0, flash=False)
+_row = SimpleNamespace(lengths=None, bounds=None, longest=0, flash=False, kept=None, spread=None)
 
 
 def why_not_packable(model: nn.Module) -> str | None:
@@ -65,19 +66,30 @@ def _passes_window(attention: Any) -> bool:
 
 @contextmanager
 def packed_attention(
-    model: nn.Module, lengths: Sequence[int], device: torch.device, *, flash: bool, longest: int | None = None
+    model: nn.Module,
+    lengths: Sequence[int],
+    device: torch.device,
+    *,
+    flash: bool,
+    longest: int | None = None,
+    sharing: Sharing | None = None,
 ) -> Iterator[None]:
     """Attend within examples of these lengths. Recomputation needs this around the backward pass too.
 
-    `longest` may be any bound on the lengths; a constant one spares a compiled block a new graph.
+    `longest` is for compiled blocks: a constant bound on the lengths, which spares them new graphs.
+    With `sharing`, the model runs on the short row, and attention alone sees the full one.
     """
     config = unwrap(model).config.get_text_config()  # type: ignore[operator, union-attr]
     bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
     _row.lengths = torch.tensor(lengths)
     _row.bounds = bounds.to(device, non_blocking=True)
     _row.longest, _row.flash = longest or max(lengths), flash
-    # One example or many, the count of them is no reason for a new graph.
-    torch._dynamo.maybe_mark_dynamic(_row.bounds, 0)
+    if longest and sharing is None:  # one graph for rows that share and rows that don't
+        sharing = Sharing(torch.arange(sum(lengths)), torch.arange(sum(lengths)))
+    _row.kept = sharing and sharing.kept.to(device, non_blocking=True)
+    _row.spread = sharing and sharing.spread.to(device, non_blocking=True)
+    for tensor in (_row.bounds, _row.kept, _row.spread) if longest else ():
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
     own, config._attn_implementation = config._attn_implementation, {"": _NAME}
     try:
         yield
@@ -99,16 +111,30 @@ def _attend(
     """Takes `[1, heads, tokens, width]` and returns `[1, tokens, heads, width]`."""
     if attention_mask is not None:
         raise RuntimeError(f"{type(module).__name__} makes a mask of its own, which packed attention can't use.")
+    if _row.spread is None:
+        return _within_examples(query, key, value, dropout, scaling, sliding_window), None
+    q, k, v = (_rows(tensor.transpose(1, 2), _row.spread).transpose(1, 2) for tensor in (query, key, value))
+    return _rows(_within_examples(q, k, v, dropout, scaling, sliding_window), _row.kept), None
+
+
+def _rows(tensor: Tensor, places: Tensor) -> Tensor:
+    """As an embedding, since on a GPU its backward pass sums in fp32 and in a fixed order."""
+    return embedding(places, tensor.squeeze(0).flatten(1)).unflatten(1, tensor.shape[2:]).unsqueeze(0)
+
+
+def _within_examples(
+    query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float | None, window: int | None
+) -> Tensor:
     width = query.shape[-1]
     flash_takes_it = query.dtype != torch.float32 and width == value.shape[-1] and width <= 256 and not width % 8
     if _row.flash and flash_takes_it and not dropout:
-        return _flash(query, key, value, scaling, sliding_window), None
+        return _flash(query, key, value, scale, window)
     if torch.compiler.is_compiling() and query.device.type == "cpu" and not dropout:
-        return attend_on_cpu(query, key, value, _row.bounds, scaling, sliding_window)[0], None
+        return attend_on_cpu(query, key, value, _row.bounds, scale, window)[0]
     lengths = _row.lengths.tolist()
     examples = zip(*(tensor.split(lengths, dim=2) for tensor in (query, key, value)), strict=True)
-    outputs = [_one_example(q, k, v, dropout, scaling, sliding_window).transpose(1, 2) for q, k, v in examples]
-    return torch.cat(outputs, dim=1), None
+    outputs = [_one_example(q, k, v, dropout, scale, window).transpose(1, 2) for q, k, v in examples]
+    return torch.cat(outputs, dim=1)
 
 
 def _flash(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:

@@ -62,8 +62,9 @@ class StepRunner:
     def _attention(self, batch: MicroBatch) -> AbstractContextManager[None]:
         if self.why_not_packed:
             return nullcontext()
+        model, device = self.sharded.model, self.sharded.device
         return packed_attention(
-            self.sharded.model, batch.lengths, self.sharded.device, flash=self._flash, longest=self._longest
+            model, batch.lengths, device, flash=self._flash, longest=self._longest, sharing=batch.sharing
         )
 
     def _summed_loss(self, batch: MicroBatch) -> Tensor:
