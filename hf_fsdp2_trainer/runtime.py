@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather, DefaultReduceScatter
 
 from .errors import UserError
 from .launch import usable_cores
@@ -70,6 +71,38 @@ def _tune_allocator(kind: str) -> None:
         with contextlib.suppress(AttributeError):  # only glibc has it
             ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
             ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def tune_collectives(unit: Any, kind: str) -> None:
+    """gloo's all-gather copies the whole buffer, and its reduce-scatter is an all-reduce of another copy."""
+    if kind == "cpu" and dist.get_backend() != "fake":
+        unit.set_custom_all_gather(_Gather())
+        unit.set_custom_reduce_scatter(_Reduce())
+
+
+def _swap(sent: torch.Tensor, received: torch.Tensor, group: Any, distance: int) -> None:
+    ahead, behind = ((group.rank() + way) % group.size() for way in (distance, -distance))
+    for work in (group.recv([received], behind, 0), group.send([sent], ahead, 0)):
+        work.wait()
+
+
+class _Gather(DefaultAllGather):
+    def __call__(self, output_tensor: Any, input_tensor: Any, group: Any, async_op: bool = False) -> None:
+        parts = output_tensor.view(group.size(), -1)  # the input is this rank's part already
+        for distance in range(1, group.size()):
+            _swap(input_tensor, parts[group.rank() - distance], group, distance)
+
+
+class _Reduce(DefaultReduceScatter):
+    def __call__(self, output_tensor: Any, input_tensor: Any, group: Any, op: Any, async_op: bool = False) -> None:
+        if op not in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
+            super().__call__(output_tensor, input_tensor, group, op)
+            return
+        parts = input_tensor.view(group.size(), -1)
+        for distance in range(1, group.size()):
+            _swap(parts[(group.rank() + distance) % group.size()], output_tensor, group, distance)
+            parts[group.rank()].add_(output_tensor)
+        torch.div(parts[group.rank()], group.size() if op == dist.ReduceOp.AVG else 1, out=output_tensor)
 
 
 def loader_workers() -> int:

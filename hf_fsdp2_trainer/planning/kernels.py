@@ -42,10 +42,3 @@ def gpu_scratch(name: str, args: Any) -> int:
         return 0
     query, key = args[1:3]
     return 4 * query.numel() + (2 * query.nbytes if key.numel() < query.numel() else 0)
-
-
-def cpu_scratch(name: str, args: Any) -> int:
-    """gloo gathers into a buffer of its own, and scatters by reducing a copy of the whole input."""
-    if name in ("_allgather_base_", "_reduce_scatter_base_"):
-        return args[COLLECTIVES[name][1]].nbytes
-    return 0

@@ -126,8 +126,8 @@ class Recorder(TorchDispatchMode):
             # FSDP frees and refills gathered weights by resizing their storage, which is not an operation.
             self._resizable.update(key for key in known if self._is_gathered(key))
             self._look_for_resizes()
-        if scratch := (kernels.gpu_scratch if self.gpu else kernels.cpu_scratch)(name, args):
-            self._borrow(GATHERED if caller == _FSDP else ACTIVATIONS, scratch)
+        if self.gpu and (scratch := kernels.gpu_scratch(name, args)):
+            self._borrow(ACTIVATIONS, scratch)
         self._count(func, args, kwargs, result, inputs, outputs, caller)
         return result
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 
+from .. import runtime
 from ..errors import UserError
 from .blocks import Stack
 from .config import ShardingConfig
@@ -64,6 +65,8 @@ def shard(
         else:
             unit(end, outer, reshard=False, cast_inputs=True)
     unit(model, outer, reshard=False, cast_inputs=True)
+    for each in units(model):
+        runtime.tune_collectives(each, mesh.device_type)
 
 
 def _not_autocast(block: nn.Module) -> list[nn.Module]:
