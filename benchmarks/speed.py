@@ -3,8 +3,9 @@
     python benchmarks/speed.py --gsm8k gsm8k-train.jsonl                       # everything, on two CPU ranks
     python benchmarks/speed.py --gsm8k ... --nproc 8 --architecture configs/models/llama-8b --batch-size 128
 
-Each peer first tries its micro-batch sizes, padded and padding-free, and then all take turns with their
-fastest. Every run has the same examples in the same steps, and counts only if its losses are ours.
+Each trainer first tries larger and larger micro-batches, the peers both padded and padding-free, until one is
+clearly slower. Then all take turns with their fastest. Every run has the same examples in the same steps, and
+counts only if its losses are ours.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import statistics
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -31,6 +33,7 @@ from hf_fsdp2_trainer import runtime
 from tests.ranks import Ranks
 
 PEERS = {"Trainer": contestants.stock, "SFTTrainer": contestants.sft}
+CLEARLY_SLOWER = 1.05
 
 
 def parse():
@@ -41,13 +44,16 @@ def parse():
     parser.add_argument("--recompute", nargs="+", default=["off", "on"], choices=["off", "on"])
     parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=list(PEERS))
     parser.add_argument("--bare", action="store_true", help="also time our arithmetic with no Trainer")
+    parser.add_argument("--compile", action="store_true", help="also time us with sharding.compile")
     parser.add_argument("--architecture", help="a config.json's folder: random weights, in place of SmolLM2")
     parser.add_argument("--nproc", type=int, default=2)
-    parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--batch-size", nargs="+", type=int, default=[16])
     parser.add_argument("--micro-batches", nargs="+", type=int, default=[1, 2, 4, 8], help="for the peers")
-    parser.add_argument("--micro-batch-tokens", type=int, default=1024, help="for us")
+    parser.add_argument("--micro-batch-tokens", nargs="+", type=int, default=[1024, 2048, 4096], help="for us")
     parser.add_argument("--steps", type=int, default=2, help="timed, after one that is not")
+    parser.add_argument("--short-warm-up", action="store_true", help="in the rounds too, as in the search")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--runs", type=Path, help="a JSON Lines file that keeps each run, and spares those it has")
     options = parser.parse_args()
     if "gsm8k" in options.work and not options.gsm8k:
         parser.error("pass --gsm8k FILE, or name the other workloads in --work")
@@ -57,6 +63,19 @@ def parse():
 
 def on_ranks(options, work):
     return Ranks(options.nproc, work, gpu=options.gpu).results(timeout=3600)
+
+
+def remembered(options, key, work):
+    key = json.dumps([options.architecture, options.nproc, options.steps, *key])
+    lines = options.runs.read_text().splitlines() if options.runs.exists() else []
+    if key in (known := dict(map(json.loads, lines))):
+        return known[key]
+    result = work()
+    print(f"# {key} {json.dumps(result)}", file=sys.stderr)
+    if result:
+        with options.runs.open("a") as file:
+            print(json.dumps([key, result]), file=file)
+    return result
 
 
 def multiply_rate(options):
@@ -76,66 +95,99 @@ def multiply_rate(options):
     return sum(on_ranks(options, work))
 
 
-def counts(options, case):
-    """Real tokens in the timed steps, and the operations that they need with no waste or recomputation."""
+class Race:
+    """All trainers on one case."""
 
-    def work():
-        trainer = contestants.our_trainer(case, options.micro_batch_tokens, contestants.Clock(), _load_late=True)
-        steps = list(trainer.get_train_dataloader())[1:]
-        return sum(step.tokens for step in steps), sum(map(trainer.tuned.flops, steps))
+    def __init__(self, options, case):
+        self.options, self.case, self.losses = options, case, {}
+        self.short = replace(case, work=speed_work.with_short_warm_up(case.work))
+        self.key = (case.work.name, case.work.batch_size, case.lora, case.recompute)
 
-    return on_ranks(options, work)[0]
+    def remembered(self, key, work):
+        return remembered(self.options, (*self.key, *key), work)
+
+    def counts(self):
+        """Real tokens in the timed steps, and the operations that they need with no padding or recomputation."""
+
+        def work():
+            tokens = max(self.options.micro_batch_tokens)
+            trainer = contestants.our_trainer(self.case, tokens, contestants.Clock(), _load_late=True)
+            steps = list(trainer.get_train_dataloader())[1:]
+            return sum(step.tokens for step in steps), sum(map(trainer.tuned.flops, steps))
+
+        return self.remembered(["counts"], lambda: on_ranks(self.options, work)[0])
+
+    def run(self, name, contestant, setting, number=0, *, short):
+        """None if the run fails or its losses are not those of the first such run, which is ours."""
+        case = self.short if short else self.case
+
+        def work():
+            try:
+                results = on_ranks(self.options, lambda: contestant(case, *setting))
+            except AssertionError as error:
+                if short not in self.losses:
+                    raise
+                print(f"# {name} {setting} failed: {str(error).splitlines()[-1]}", file=sys.stderr)
+                return None
+            return results[0] | {key: max(each[key] for each in results) for key in ("seconds", "peak")}
+
+        if (result := self.remembered([name, *setting, number, short], work)) is None:
+            return None
+        losses = self.losses.setdefault(short, result["losses"])
+        tolerance = 2e-2 if self.options.gpu else 1e-3
+        if not all(abs(a - b) <= tolerance * a for a, b in zip(losses, result["losses"], strict=True)):
+            print(f"# {name} {setting} is left out: its losses are not ours", file=sys.stderr)
+            return None
+        return result
+
+    def fastest(self, name, contestant, ladders):
+        """The best setting, if any ran. A ladder is a list of settings with ever larger micro-batches."""
+        tried = {}
+        for ladder in ladders:
+            for rung, setting in enumerate(ladder):
+                if setting not in tried:
+                    tried[setting] = self.run(name, contestant, setting, short=True)
+                times = [tried[each]["seconds"] for each in ladder[: rung + 1] if tried[each]]
+                if tried[setting] and times[-1] > CLEARLY_SLOWER * min(times):
+                    break
+        return min(filter(tried.get, tried), key=lambda setting: tried[setting]["seconds"], default=None)
+
+    def results(self):
+        """For each trainer that ran, its best setting and its runs."""
+        options, work = self.options, self.case.work
+        setting = self.fastest("ours", contestants.ours, [[(size,) for size in options.micro_batch_tokens]])
+        entries = {"ours": (contestants.ours, setting, [])}
+        if options.bare:
+            entries["ours, no Trainer"] = (contestants.bare, setting, [])
+        if options.compile:
+            entries["ours, compiled"] = (contestants.compiled, setting, [])
+        sizes = [size for size in options.micro_batches if not work.batch_size % (size * options.nproc)]
+        modes = [False] if work.name == "images" else [False, True]  # neither has a padding-free image collator
+        ladders = [[(size, flat and size > 1) for size in sizes] for flat in modes]
+        for name in options.peers:
+            if best := self.fastest(name, PEERS[name], ladders):
+                entries[name] = (PEERS[name], best, [])
+        for number in range(options.rounds):
+            for name, (contestant, setting, runs) in entries.items():
+                runs.append(self.run(name, contestant, setting, number, short=options.short_warm_up))
+        return {name: (setting, [run for run in runs if run]) for name, (_, setting, runs) in entries.items()}
 
 
-def measure(options, case, name, contestant, setting, losses=None):
-    """None if the run fails or its losses are not ours."""
-    try:
-        results = on_ranks(options, lambda: contestant(case, *setting))
-    except AssertionError as error:
-        if losses is None:
-            raise
-        print(f"# {name} {setting} failed: {str(error).splitlines()[-1]}", file=sys.stderr)
-        return None
-    result = {key: max(each[key] for each in results) for key in ("seconds", "peak")} | {"losses": results[0]["losses"]}
-    print(f"# {name} {setting} {json.dumps(result)}", file=sys.stderr)
-    tolerance = 2e-2 if options.gpu else 1e-3
-    if losses and any(abs(a - b) > tolerance * a for a, b in zip(losses, result["losses"], strict=True)):
-        print(f"# {name} {setting} is left out: its losses are not ours", file=sys.stderr)
-        return None
-    return result
-
-
-def compare(options, case, rate):
-    tokens, flops = counts(options, case)
-    entries = {"ours": (contestants.ours, (options.micro_batch_tokens,))}
-    first = measure(options, case, "ours", *entries["ours"])
-    runs = {"ours": [first]}
-    if options.bare:
-        entries["ours, no Trainer"] = (contestants.bare, (options.micro_batch_tokens,))
-    for name in options.peers:
-        sizes = [size for size in options.micro_batches if not options.batch_size % (size * options.nproc)]
-        settings = [(size, False) for size in sizes]
-        if case.work.name != "images":  # neither has a padding-free collator for images
-            settings += [(size, True) for size in sizes if size > 1]
-        tried = {each: measure(options, case, name, PEERS[name], each, first["losses"]) for each in settings}
-        if good := {setting: result for setting, result in tried.items() if result}:
-            best = min(good, key=lambda setting: good[setting]["seconds"])
-            entries[name], runs[name] = (PEERS[name], best), [good[best]]
-    for number in range(1, options.rounds + 1):
-        for name, (contestant, setting) in entries.items():
-            if len(runs.setdefault(name, [])) < number:
-                runs[name].append(measure(options, case, name, contestant, setting, first["losses"]))
-    label = f"{case.work.name}, {'LoRA' if case.lora else 'full'}{', recomputed' * case.recompute}"
-    for name, results in runs.items():
-        setting = entries[name][1]
-        described = (
-            f"{setting[0]} tokens" if len(setting) == 1 else f"{setting[0]} {'flat' if setting[1] else 'padded'}"
-        )
-        speeds = [tokens / result["seconds"] for result in results]
-        speed, peak = statistics.median(speeds), max(result["peak"] for result in results) / 2**30
+def report(options, case):
+    race = Race(options, case)
+    tokens, flops = race.counts()
+    rate = race.remembered(["rate"], lambda: multiply_rate(options))
+    label = f"{case.work.name} ({case.work.batch_size}), {'LoRA' if case.lora else 'full'}"
+    for name, (setting, runs) in race.results().items():
+        if not runs:
+            continue
+        kind = "tokens" if len(setting) == 1 else "flat" if setting[1] else "padded"
+        speeds = [tokens / run["seconds"] for run in runs]
+        speed, peak = statistics.median(speeds), max(run["peak"] for run in runs) / 2**30
         print(
-            f"| {label} | {name} | {described} | {speed:,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f}) "
-            f"| {peak:.1f} | {speed * flops / tokens / rate:.0%} |",
+            f"| {label}{', recomputed' * case.recompute} | {name} | {setting[0]} {kind} "
+            f"| {speed:,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f}) "
+            f"| {peak:.1f} | {speed * flops / tokens / rate:.0%} of {rate / 1e9:,.0f} |",
             flush=True,
         )
 
@@ -143,22 +195,18 @@ def compare(options, case, rate):
 def main():
     options = parse()
     transformers.logging.disable_progress_bar()
-    rate = multiply_rate(options)
-    print(f"Matrix products run at {rate / 1e9:,.0f} GFLOP/s over {options.nproc} ranks.\n")
-    print("| Work | Trainer | Micro-batch | Tokens/s (range) | Peak GiB | Share of that rate |\n" + "|---" * 6 + "|")
+    print("| Work (batch) | Trainer | Micro-batch | Tokens/s (range) | Peak GiB | Share of GFLOP/s |")
+    print("|---" * 6 + "|")
     with tempfile.TemporaryDirectory() as folder:
+        options.runs = options.runs or Path(folder, "runs.jsonl")
         model = speed_work.SMALL_MODEL
         if options.architecture:  # in a process of its own, so that its memory is not the ranks'
             (model,) = Ranks(0, lambda: speed_work.random_model(options.architecture, folder)).results(3600)
-        for name in options.work:
-            (work,) = Ranks(
-                0,
-                lambda name=name: speed_work.make(
-                    name, model, folder, options.batch_size, options.steps, options.gsm8k
-                ),
-            ).results()
+        for name, size in itertools.product(options.work, options.batch_size):
+            arguments = (name, model, folder, size, options.steps, options.gsm8k)
+            (work,) = Ranks(0, lambda arguments=arguments: speed_work.make(*arguments)).results()
             for tuning, recompute in itertools.product(options.tuning, options.recompute):
-                compare(options, contestants.Case(work, tuning == "lora", recompute == "on", options.gpu), rate)
+                report(options, contestants.Case(work, tuning == "lora", recompute == "on", options.gpu))
 
 
 if __name__ == "__main__":

@@ -66,25 +66,29 @@ def _result(trainer, clock, losses=None):
     }
 
 
-def our_trainer(case, tokens, clock, **extra):
+def our_trainer(case, tokens, clock, compile=False, **extra):
     images = {"max_pixels": image_work.MAX_PIXELS} if case.work.name == "images" else {}
     return FSDP2Trainer(
         case.work.model,
         transformers.TrainingArguments(**_settings(case), dataloader_num_workers=2 if images and case.gpu else 0),
         train_dataset=case.work.rows,
         data=DataConfig(batch_size=case.work.batch_size, shuffle=False, micro_batch_tokens=tokens, **images),
-        sharding=ShardingConfig(activation_checkpointing="full" if case.recompute else "none"),
+        sharding=ShardingConfig(activation_checkpointing="full" if case.recompute else "none", compile=compile),
         peft_config=_lora(case),
         callbacks=[clock],
         **extra,
     )
 
 
-def ours(case, tokens):
+def ours(case, tokens, **options):
     clock = Clock()
-    trainer = our_trainer(case, tokens, clock)
+    trainer = our_trainer(case, tokens, clock, **options)
     trainer.train()
     return _result(trainer, clock)
+
+
+def compiled(case, tokens):
+    return ours(case, tokens, compile=True)
 
 
 def bare(case, tokens):

@@ -1,8 +1,8 @@
-"""What `speed.py` trains on. Each workload starts with one step of very short rows, which is not timed."""
+"""What `speed.py` trains on. The first step of a workload is not timed."""
 
 import json
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import image_work
@@ -37,13 +37,13 @@ def _chat(*turns):
 
 
 def make(name, model, folder, batch_size, steps, gsm8k):
-    count, draw = batch_size * steps, random.Random(0)
+    count, draw = batch_size * (steps + 1), random.Random(0)
 
     def words(length):  # one token each
         return " ".join(draw.choices(WORDS, k=length))
 
     if name == "images":
-        model, file = image_work.write(Path(folder, name), rows=count + batch_size)
+        model, file = image_work.write(Path(folder, name), rows=count)
         return Work(name, str(model), [json.loads(line) for line in file.open()], batch_size)
     if name == "gsm8k":
         problems = [json.loads(line) for line in Path(gsm8k).read_text().splitlines()[:count]]
@@ -53,7 +53,14 @@ def make(name, model, folder, batch_size, steps, gsm8k):
         rows = [_chat(*(words(length * share // 6) for share in (1, 2, 1, 2))) for length in lengths]
     else:
         rows = [_chat(words(draw.randint(300, 700)), words(draw.randint(2, 12))) for _ in range(count)]
-    return Work(name, model, [_chat("hi", "hello")] * batch_size + rows, batch_size)
+    return Work(name, model, rows[-batch_size:] + rows[:-batch_size], batch_size)
+
+
+def with_short_warm_up(work):
+    """The same timed steps after one of very short rows: quicker, but they then pay for the heap's growth."""
+    if work.name == "images":
+        return work
+    return replace(work, rows=[_chat("hi", "hello")] * work.batch_size + work.rows[work.batch_size :])
 
 
 def tokenised(work):
