@@ -9,6 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 from hf_fsdp2_trainer.sharding.activation_offload import offloading
 
+from ..ranks import run_ranks
+
 
 def run(device, recompute, offload):
     """The gradients, and how many blocks' inputs are still alive after the forward pass."""
@@ -26,13 +28,15 @@ def run(device, recompute, offload):
             hidden = checkpoint(block, linear, hidden, use_reentrant=False) if recompute else block(linear, hidden)
     alive = sum(storage() is not None for storage in inputs)
     hidden.square().mean().backward()
-    return [param.grad for param in blocks.parameters()], alive
+    return [param.grad.cpu() for param in blocks.parameters()], alive
 
 
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_same_gradients_and_nothing_kept(device, recompute):
-    expected, kept = run(device, recompute, offload=False)
-    gradients, kept_offloaded = run(device, recompute, offload=True)
+    def work():
+        return [run(device, recompute, offload) for offload in (False, True)]
+
+    [[(expected, kept), (gradients, kept_offloaded)]] = run_ranks(0, work, gpu=device == "cuda")
     assert (kept, kept_offloaded) == (8, 0)
     assert all(ours.equal(theirs) for ours, theirs in zip(gradients, expected, strict=True))
