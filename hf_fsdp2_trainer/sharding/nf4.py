@@ -1,10 +1,14 @@
 """Frozen weights in 4-bit NormalFloat (Dettmers et al., 2023, "QLoRA").
 
-A packed weight has one row for each row of the real one: that row's codes, then its scales. No block crosses
-a row, so FSDP shards it like any other weight, and any number of ranks holds the same values. The bytes are
-viewed as the compute dtype, so that FSDP gathers them with the rest of the block and never casts them.
+A packed weight has one row for each row of the real one: that row's codes, its scales, then its masks. No
+block crosses a row, so FSDP shards it like any other weight, and any number of ranks holds the same values. The
+bytes are viewed as the compute dtype, so that FSDP gathers them with the rest of the block and never casts them.
+
+On CUDA, FSDP's copies turn every bf16 NaN into the same one (pytorch#159333), and torch 2.11 can't shard
+integers. So each run of codes is XORed with a mask under which none of it reads as a NaN.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -15,7 +19,7 @@ from ..errors import UserError
 from ..models.parts import parts_of
 
 BLOCK = 64
-"""Weights that share a scale. The scale is bf16, which makes 4.25 bits for each weight."""
+"""Weights that share a scale. The scale is bf16, which with the masks makes about 4.3 bits for each weight."""
 
 _BLOCK_BYTES = BLOCK // 2 + 2
 _PIECE = 2**22  # weights that are quantised at a time
@@ -33,8 +37,23 @@ def _blocks(columns: int) -> int:
     return -(-columns // BLOCK)
 
 
+def _runs(columns: int) -> int:
+    """How many masks a row has. Up to four blocks share one."""
+    return _blocks(columns) // math.gcd(_blocks(columns), 4)
+
+
 def packed_width(columns: int, dtype: torch.dtype) -> int:
-    return -(-_blocks(columns) * _BLOCK_BYTES // dtype.itemsize)
+    return -(-(_blocks(columns) * _BLOCK_BYTES + _runs(columns)) // dtype.itemsize)
+
+
+def _masks(runs: torch.Tensor) -> torch.Tensor:
+    """For each run of bytes, the lowest mask that leaves no odd byte with its low seven bits all set.
+
+    Those bits are the top of an exponent. A run has at most 64 odd bytes and each rules out one mask, so there
+    is always a mask of at most 64, which is itself safe to store.
+    """
+    ruled_out = (~runs[..., 1::2] & 0x7F).long()
+    return runs.new_zeros(*runs.shape[:2], 128).scatter_(-1, ruled_out, 1).argmin(-1).to(torch.uint8)
 
 
 def pack(rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -45,7 +64,9 @@ def pack(rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     table = levels().to(rows.device)
     scaled = blocks / scales.float().clamp(min=1e-30)[..., None]
     codes = torch.bucketize(scaled, (table[1:] + table[:-1]) / 2, out_int32=True).to(torch.uint8).flatten(1)
-    packed = torch.cat([codes[:, ::2] * 16 + codes[:, 1::2], scales.view(torch.uint8)], dim=1)
+    runs = (codes[:, ::2] * 16 + codes[:, 1::2]).unflatten(1, (_runs(columns), -1))
+    masks = _masks(runs)
+    packed = torch.cat([(runs ^ masks[..., None]).flatten(1), scales.view(torch.uint8), masks], dim=1)
     return F.pad(packed, (0, -packed.shape[1] % dtype.itemsize)).view(dtype)
 
 
@@ -62,12 +83,18 @@ def pair_table(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     return pairs.view(torch.int32 if dtype.itemsize == 2 else torch.int64).flatten()
 
 
+def code_pairs(packed: torch.Tensor, columns: int) -> torch.Tensor:
+    """Each byte of codes, unmasked and as int32."""
+    raw, blocks, runs = packed.view(torch.uint8), _blocks(columns), _runs(columns)
+    masks = raw[:, blocks * _BLOCK_BYTES :][:, :runs, None].int()  # so that one pass both unmasks and widens
+    return (raw[:, : blocks * BLOCK // 2].unflatten(1, (runs, -1)) ^ masks).flatten()
+
+
 def unpack(packed: torch.Tensor, columns: int, pairs: torch.Tensor) -> torch.Tensor:
     """The weight that `packed` stands for, in its dtype."""
     count, blocks = len(packed), _blocks(columns)
-    codes = packed.view(torch.uint8)[:, : blocks * BLOCK // 2]
     scales = packed.view(torch.bfloat16)[:, blocks * BLOCK // 4 : blocks * _BLOCK_BYTES // 2]
-    values = pairs.index_select(0, codes.int().flatten()).view(packed.dtype).view(count, blocks, BLOCK)
+    values = pairs.index_select(0, code_pairs(packed, columns)).view(packed.dtype).view(count, blocks, BLOCK)
     return values.mul_(scales[..., None]).flatten(1)[:, :columns]
 
 

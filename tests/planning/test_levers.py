@@ -97,7 +97,7 @@ def test_nf4_is_lora_over_the_rounded_weights_on_any_number_of_ranks(llama, tmp_
                 .nbytes
             )
 
-        assert sum(run_ranks(ranks, work)) == 100 * 36  # 32 bytes of codes, a scale, and padding to 4
+        assert sum(run_ranks(ranks, work)) == 100 * 36  # 32 bytes of codes, a scale, a mask, and padding to 4
         assert losses(out) == pytest.approx(expected, rel=1e-5)
         result = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tmp_path / "rounded"), out)
         torch.testing.assert_close(*map(reference.whole_weights, (result, model)), atol=5e-5, rtol=1e-4)
