@@ -27,6 +27,7 @@ from .models.names import unwrap
 from .models.parts import part_of_module
 from .models.source import Source
 from .models.tensors import replace_parameters, take_weights
+from .planning import oom
 from .sharding import nf4
 from .sharding.blocks import Stack, find_stacks
 from .sharding.config import ShardingConfig
@@ -78,7 +79,7 @@ class Sharded:
         tensors = model_tensors(self.model)
         in_hand = {id(tensors[name]) for name in names}
         from_files = {name for name, tensor in tensors.items() if id(tensor) not in in_hand}
-        with torch.no_grad():
+        with torch.no_grad(), oom.while_loading(self.model, self.sharding):
             if from_files:
                 assert self.source is not None
                 load_pretrained(self.model, self.source, skip={*skip, *names})
@@ -166,7 +167,8 @@ def assemble(
         blocks, sharding.activation_checkpointing, compile_options, device.type if compute.autocast else None
     )
     shard(model, stacks, _ends(model) if use.tuned else [], mesh, sharding, compute)
-    materialise(model, device, on_host=sharding.cpu_offload)
+    with oom.while_loading(model, sharding):
+        materialise(model, device, on_host=sharding.cpu_offload)
     nf4.mark_packed(model)
     keep_towers_in_step(model)
 

@@ -1,6 +1,7 @@
 """What to tell the user when a real run is out of memory."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -9,7 +10,27 @@ from torch.distributed.tensor import DTensor
 
 from ..console import size
 from ..data.config import DataConfig
+from ..errors import Failure
 from ..sharding.config import ShardingConfig
+
+
+class OutOfMemory(Failure, torch.OutOfMemoryError):
+    on_one_rank = True
+
+
+@contextmanager
+def explained(message: Callable[[BaseException], str]) -> Iterator[None]:
+    try:
+        yield
+    except OutOfMemory:
+        raise
+    except torch.OutOfMemoryError as error:
+        raise OutOfMemory(message(error)) from error
+
+
+def while_loading(model: nn.Module, sharding: ShardingConfig) -> AbstractContextManager[None]:
+    """Around what gives the shards memory and values."""
+    return explained(lambda error: explain(error, sharding, None, model=model, loading=True))
 
 
 def explain(
@@ -19,6 +40,7 @@ def explain(
     *,
     model: nn.Module | None = None,
     optimizer: Any = None,
+    loading: bool = False,
 ) -> str:
     """What was in memory, and what to try next. Call it while the error is being handled."""
     # PyTorch's first two sentences name the device and the request. The rest is advice that we have taken.
@@ -26,14 +48,15 @@ def explain(
     held = _held(model, optimizer, sharding)
     if torch.accelerator.is_available():
         allocated, reserved = torch.accelerator.memory_allocated(), torch.accelerator.memory_reserved()
-        rest = "activations and gathered blocks" if held else "tensors"
+        rest = "activations and gathered blocks" if held and not loading else "tensors"
         held[rest] = max(0, allocated - sum(held.values()))
         held["reserved but not in use"] = reserved - allocated
     if held:
         lines.append("In memory on this rank:")
         lines += [f"  {kind:<32}{size(count):>10}" for kind, count in held.items()]
     lines.append("Settings to try, in this order:")
-    lines += [f"  {setting:<42}{effect}" for setting, effect in _remedies(sharding, data, model, optimizer)]
+    remedies = _remedies(sharding, data, model, optimizer, running=not loading)
+    lines += [f"  {setting:<42}{effect}" for setting, effect in remedies]
     lines.append("`hf-fsdp2 plan RECIPE hardware.gpus=N hardware.memory=SIZE --fit` picks among them, with no GPU.")
     return "\n".join(lines)
 
@@ -54,36 +77,44 @@ def _held(model: nn.Module | None, optimizer: Any, sharding: ShardingConfig) -> 
 
 def _local_bytes(tensors: Iterable[Any]) -> int:
     with torch.no_grad():
-        return sum(tensor.to_local().nbytes for tensor in tensors if isinstance(tensor, DTensor))
+        return sum(tensor.to_local().nbytes for tensor in tensors if isinstance(tensor, DTensor) and not tensor.is_meta)
 
 
 def _remedies(
-    sharding: ShardingConfig, data: DataConfig | None, model: nn.Module | None, optimizer: Any
+    sharding: ShardingConfig, data: DataConfig | None, model: nn.Module | None, optimizer: Any, *, running: bool
 ) -> list[tuple[str, str]]:
-    lora = hasattr(model, "peft_config")
+    """Until the model is `running`, only what shrinks the weights can help."""
+    adapters = getattr(model, "peft_config", {}).values()
+    lora = bool(adapters)
+    can_pack = lora and not any(getattr(adapter, "use_dora", False) for adapter in adapters)
     eight_bit = getattr(getattr(optimizer, "optimizer", optimizer), "eight_bit", False)
     long = data.max_length if data else 0
     changes = "changes the numbers: "
     remedies = [
         (
-            not sharding.reshard_after_forward,
+            running and not sharding.reshard_after_forward,
             "sharding.reshard_after_forward=true",
             "frees each block after use",
         ),
         (
-            sharding.activation_checkpointing != "full",
+            running and sharding.activation_checkpointing != "full",
             "sharding.activation_checkpointing=full",
             "keeps only each block's input",
         ),
         (data and data.token_budget > long, f"data.micro_batch_tokens={long}", "fewer tokens at a time"),
-        (not data, "a smaller per_device_train_batch_size", "with more gradient_accumulation_steps"),
+        (running and not data, "a smaller per_device_train_batch_size", "with more gradient_accumulation_steps"),
         (sharding.replicas > 1, "sharding.replicas=1", "shards over all ranks"),
-        (not sharding.activation_offload, "sharding.activation_offload=true", "activations wait on the host"),
+        (
+            running and not sharding.activation_offload,
+            "sharding.activation_offload=true",
+            "activations wait on the host",
+        ),
         (not sharding.cpu_offload, "sharding.cpu_offload=true", "shards and the optimizer live on the host"),
-        (sharding.precision == "fp32", "sharding.precision=mixed", changes + "bf16 arithmetic"),
-        (not lora and not eight_bit, "training.optim=adamw_torch_8bit", changes + "8-bit states"),
+        ((running or lora) and sharding.precision == "fp32", "sharding.precision=mixed", changes + "bf16 arithmetic"),
+        (running and not lora and not eight_bit, "training.optim=adamw_torch_8bit", changes + "8-bit states"),
         (not lora and sharding.precision != "bf16", "sharding.precision=bf16", changes + "bf16 weights"),
-        (lora and not sharding.quantize, "sharding.quantize=nf4", changes + "4-bit frozen weights"),
+        (not lora, "lora.r=16", "trains adapters, and freezes the weights"),
+        (can_pack and not sharding.quantize, "sharding.quantize=nf4", changes + "4-bit frozen weights"),
         (long > 1, f"data.max_length={long // 2}", "cuts long examples"),
         (True, "more GPUs", "smaller shards, but the same activations on each"),
     ]

@@ -15,7 +15,7 @@ from .. import cache_pytree, ranks, runtime
 from ..assembly import Use, assemble
 from ..checkpoint.revision import at_runs_revision
 from ..data.config import DataConfig
-from ..errors import Failure, UserError
+from ..errors import UserError
 from ..models.build import load_config
 from ..models.config import ModelConfig
 from ..models.hub import locate
@@ -34,10 +34,6 @@ from .optimizing import Optimizing, follow_shards
 from .reporting import Profile, ProgressBar
 from .tuned import Tuned, processor_for
 from .tuned_path import TunedPath
-
-
-class OutOfMemory(Failure, torch.OutOfMemoryError):
-    on_one_rank = True
 
 
 class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
@@ -261,7 +257,8 @@ class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
         self.sharded.load()
         if self.tuned is not None and not self._probed:
             self._probed = True
-            self.tuned.runner.loss.probe(self.sharded.device)
+            with oom.explained(self._out_of_memory):
+                self.tuned.runner.loss.probe(self.sharded.device)
 
     def _begin_evaluation(self, action: str) -> None:
         ranks.expect_everyone(action)
@@ -272,15 +269,12 @@ class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
         if self.model is None:
             raise UserError("This trainer is closed. Build a new one.")
         parking.refuse_if_parked(self.model)
-        try:
-            with cache_pytree.sharded_run():
-                yield
-        except torch.OutOfMemoryError as error:
-            if isinstance(error, OutOfMemory):
-                raise
-            data = self.tuned.config if self.tuned else None
-            message = oom.explain(error, self.sharded.sharding, data, model=self.model, optimizer=self.optimizer)
-            raise OutOfMemory(message) from error
+        with oom.explained(self._out_of_memory), cache_pytree.sharded_run():
+            yield
+
+    def _out_of_memory(self, error: BaseException) -> str:
+        data = self.tuned.config if self.tuned else None
+        return oom.explain(error, self.sharded.sharding, data, model=self.model, optimizer=self.optimizer)
 
     def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
         self._load_weights()

@@ -3,9 +3,11 @@
 import pytest
 import torch
 from peft import LoraConfig, PeftModel
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback, TrainingArguments
 
 from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ShardingConfig
+from hf_fsdp2_trainer.errors import Failure
 from hf_fsdp2_trainer.sharding import nf4
 
 from .. import reference, tiny
@@ -139,3 +141,36 @@ def test_out_of_memory_says_what_was_there_and_what_to_try(llama, tmp_path):
         "sharding.activation_checkpointing=full"
     )
     assert "quantize" not in message
+
+
+class NoRoomFor(TorchFunctionMode):
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if func.__name__ == self.name and result.ndim == 2 and not result.is_meta:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total")
+        return result
+
+
+@pytest.mark.parametrize(
+    ("fails", "lora", "last"),
+    [
+        ("empty_like", None, ["sharding.precision=bf16", "lora.r=16"]),
+        ("empty_like", LORA, ["sharding.quantize=nf4"]),
+        ("empty_like", LoraConfig(r=4, use_dora=True), []),
+        ("copy_", LORA, ["sharding.quantize=nf4"]),
+    ],
+    ids=["shards-full", "shards-lora", "shards-dora", "load-lora"],
+)
+def test_out_of_memory_before_the_first_step_names_what_shrinks_weights(llama, tmp_path, fails, lora, last):
+    def work():
+        with pytest.raises(Failure) as caught, NoRoomFor(fails):
+            build(llama, tmp_path, lora=lora, precision="mixed")
+        return str(caught.value)
+
+    [message] = run_ranks(1, work)
+    settings = message.split("Settings to try, in this order:\n")[1].splitlines()[:-1]
+    assert [line.split("  ")[1] for line in settings] == ["sharding.cpu_offload=true", *last, "more GPUs"]
