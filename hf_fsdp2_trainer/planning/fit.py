@@ -11,7 +11,7 @@ from typing import Any
 
 from ..optim.choice import ADAMW, EIGHT_BIT
 from .job import Job, Overrides
-from .plan import Plan
+from .plan import PROCESS_BYTES, Plan
 from .timeline import GRADIENTS, OPTIMIZER, WEIGHTS
 
 _RECOMPUTE, _OFFLOAD = "sharding.activation_checkpointing", "sharding.activation_offload"
@@ -62,13 +62,15 @@ class Search:
         """On more GPUs than the job has, in whole nodes once one is full."""
         node, now = self.job.hardware.gpus_per_node, self.job.hardware.gpus
         counts = [count for count in [*range(1, node), *range(node, MOST_GPUS + 1, node)] if count > now]
-        smallest = {**[{}, *self._lossy()][-1], **self._leanest()}
+        if host := self.job.hardware.host_memory_bytes:
+            counts = [count for count in counts if min(count, node) * PROCESS_BYTES <= host]
+        smallest = [{}, *self._lossy()][-1]
 
         def can_fit(gpus: int) -> bool:
-            offloaded = self._try({**smallest, _GPUS: gpus, _CPU: True}).plan
-            if offloaded.fits or offloaded.spare_bytes < 0:
+            offloaded = self._leanest({**smallest, _GPUS: gpus, _CPU: True}).plan
+            if offloaded.fits or (offloaded.spare_bytes < 0 and offloaded.job.sharding.activation_offload):
                 return offloaded.fits
-            return self._try({**smallest, _GPUS: gpus, _CPU: False}).plan.fits
+            return self._leanest({**smallest, _GPUS: gpus, _CPU: False}).plan.fits
 
         if not counts or not can_fit(counts[-1]):
             return None
@@ -100,21 +102,25 @@ class Search:
         job = self.job
         return not job.has_adapters and job.value("training.optim") in names and not job.args.optim_args
 
-    def _leanest(self) -> dict[str, Any]:
+    def _leanest(self, storage: dict[str, Any]) -> Fit:
+        """Activations are offloaded, unless it is only the host that then has no room."""
         data = self.job.data
         shorter = {_TOKENS: data.max_length} if data.token_budget > data.max_length else {}
-        return {_REPLICAS: 1, _RESHARD: True, _RECOMPUTE: "full", _OFFLOAD: True, **shorter}
+        lean = self._try({**storage, _REPLICAS: 1, _RESHARD: True, _RECOMPUTE: "full", _OFFLOAD: True, **shorter})
+        if lean.plan.fits_host or lean.plan.spare_bytes < 0:
+            return lean
+        return self._try(lean.overrides | {_OFFLOAD: False})
 
     def _fastest(self, storage: dict[str, Any]) -> Fit | None:
-        lean = storage | self._leanest()
-        if not self._try(lean).plan.fits:
+        lean = self._leanest(storage)
+        if not lean.plan.fits:
             return None
         # From the job's own settings, where they fit, so that as few as possible change.
         divides = storage.get(_GPUS, self.job.hardware.gpus) % self.job.sharding.replicas == 0
         best = self._try(storage) if divides else None
         if best is None or not best.plan.fits:
-            plain = self._try(lean | {_OFFLOAD: False})
-            best = plain if plain.plan.fits else self._try(lean)
+            plain = self._try(lean.overrides | {_OFFLOAD: False})
+            best = plain if plain.plan.fits else lean
         for options in (self._activation_options, self._traffic_options):
             start = best
             for option in options(start.plan):

@@ -8,6 +8,7 @@ import pytest
 from transformers import AutoConfig
 
 from hf_fsdp2_trainer.planning.config import Hardware, parse_size
+from hf_fsdp2_trainer.planning.fit import Search
 from hf_fsdp2_trainer.planning.gpus import GPUS, peak_flops
 from hf_fsdp2_trainer.planning.job import Job
 from hf_fsdp2_trainer.planning.plan import Plan
@@ -103,6 +104,22 @@ def test_fit_keeps_the_numbers_if_it_can_and_marks_it_if_not(small):
     assert "sharding.cpu_offload=true" in chosen
     assert "changes the numbers" not in chosen
     assert "training.optim=adamw_torch_8bit  (changes the numbers" in other
+
+
+def test_fit_does_without_activation_offload_where_the_host_has_no_room(small):
+    result = plan_json(*small, "hardware.host_memory=4GiB", "sharding.activation_checkpointing=none", "--fit")
+    assert (result["fits"], result["overrides"], result["changes_numbers"]) == (True, [], [])
+
+
+def test_the_fewest_gpus_are_found_where_the_host_holds_only_the_processes(small):
+    def work():
+        tight = ["hardware.memory=20GiB", "hardware.host_memory=8GiB", "lora.r=4", "sharding.quantize=nf4"]
+        job = Job.of(load_recipe(small[0], [*small[1:], *tight]))
+        return Search(Plan.of(job)).fewest_gpus().overrides
+
+    [overrides] = run_ranks(0, work)
+    assert overrides["hardware.gpus"] == 2
+    assert "sharding.activation_offload" not in overrides
 
 
 @pytest.mark.slow
