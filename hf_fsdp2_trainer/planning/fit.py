@@ -7,8 +7,10 @@ and the first way that can fit is taken. What is done with activations is then c
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
+from ..errors import UserError
 from ..optim.choice import ADAMW, EIGHT_BIT
 from .job import Job, Overrides
 from .plan import PROCESS_BYTES, Plan
@@ -48,7 +50,7 @@ class Search:
     def best(self, gpus: int | None = None) -> Fit | None:
         """Whatever leaves the numbers as they are comes first, CPU offload included."""
         cluster = {_GPUS: gpus or self.job.hardware.gpus}
-        for lossy in [{}, *self._lossy()]:
+        for lossy in chain([{}], self._lossy()):
             for on_host in (False, True):
                 if found := self._fastest({**cluster, **lossy, _CPU: on_host}):
                     return found
@@ -86,7 +88,7 @@ class Search:
         so_far: dict[str, Any] = {}
         steps = [
             (job.sharding.precision == "fp32", {"sharding.precision": "mixed"}),
-            (job.has_adapters and not job.sharding.quantize, {"sharding.quantize": "nf4"}),
+            (job.has_adapters and not job.sharding.quantize and self._can_pack(), {"sharding.quantize": "nf4"}),
             (self._adamw(ADAMW), {"training.optim": EIGHT_BIT}),
             (
                 self._adamw((*ADAMW, EIGHT_BIT)) and job.sharding.precision != "bf16",
@@ -94,9 +96,17 @@ class Search:
             ),
         ]
         for applies, setting in steps:
-            if applies and not ("sharding.quantize" in setting and getattr(job.peft_config, "use_dora", False)):
+            if applies:
                 so_far = so_far | setting
                 yield so_far
+
+    def _can_pack(self) -> bool:
+        """nf4 refuses some models and adapters, which only building them shows."""
+        try:
+            self._try({"sharding.quantize": "nf4"})
+        except UserError:
+            return False
+        return True
 
     def _adamw(self, names: tuple[str, ...]) -> bool:
         job = self.job

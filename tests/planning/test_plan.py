@@ -122,6 +122,14 @@ def test_the_fewest_gpus_are_found_where_the_host_holds_only_the_processes(small
     assert "sharding.activation_offload" not in overrides
 
 
+def test_fit_leaves_out_nf4_where_it_is_refused(tmp_path):
+    AutoConfig.for_model("gpt2", n_layer=1, attn_pdrop=0.0).save_pretrained(tmp_path)  # all Conv1D
+    lora = ["llama-8b-full", f"model.name={tmp_path}", "lora.r=4", "data.max_length=64", "hardware.gpus=1"]
+    code, out, err = plan(*lora, "hardware.memory=1GiB", "--fit")
+    assert code == 1, err
+    assert "No settings fit" in out
+
+
 @pytest.mark.slow
 def test_fit_names_the_fewest_gpus_and_never_lora(small):
     tight = ["hardware.memory=14GiB", "hardware.host_memory=8GiB", "hardware.gpus_per_node=1"]
