@@ -118,12 +118,13 @@ def _record(job: Job, sharded: Sharded, repeats: dict[str, int], gpu: bool) -> T
     states = {weight: tensors_in(optimizer.state[weight]) for weight in trained}
     for weight, state in states.items():
         recorder.label(state, OPTIMIZER, copies[weight])
+    saved = {weight: [weight, *([] if job.args.save_only_model else states[weight])] for weight in trained}
     return Trace(
         spans=recorder.finish(),
         parameters=_count(copies, copies),
         trainable_parameters=_count(copies, trained),
         checkpoint_bytes=sum(
-            copies[weight] * each.numel() * each.itemsize for weight in trained for each in [weight, *states[weight]]
+            copies[weight] * each.numel() * each.itemsize for weight in trained for each in saved[weight]
         ),
         tokens=tokens,
         with_images="pixel_values" in batch.inputs,

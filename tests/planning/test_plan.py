@@ -130,6 +130,11 @@ def test_fit_leaves_out_nf4_where_it_is_refused(tmp_path):
     assert "No settings fit" in out
 
 
+def test_save_only_model_leaves_the_states_out_of_a_checkpoint(small):
+    result = plan_json(*small, "training.save_only_model=true")
+    assert result["checkpoint_bytes"] == 4 * result["parameters"]
+
+
 @pytest.mark.slow
 def test_fit_names_the_fewest_gpus_and_never_lora(small):
     tight = ["hardware.memory=14GiB", "hardware.host_memory=8GiB", "hardware.gpus_per_node=1"]
