@@ -14,6 +14,7 @@ from ..errors import UserError
 from ..optim.choice import ADAMW, EIGHT_BIT
 from .job import Job, Overrides
 from .plan import PROCESS_BYTES, Plan
+from .speed import Batch
 from .timeline import GRADIENTS, OPTIMIZER, WEIGHTS
 
 _RECOMPUTE, _OFFLOAD = "sharding.activation_checkpointing", "sharding.activation_offload"
@@ -131,7 +132,8 @@ class Search:
         if best is None or not best.plan.fits:
             plain = self._try(lean.overrides | {_OFFLOAD: False})
             best = plain if plain.plan.fits else lean
-        for options in (self._activation_options, self._traffic_options):
+        # A step that no longer waits, for its larger micro-batches, may gain from less recomputation after all.
+        for options in (self._activation_options, self._token_options, self._activation_options, self._traffic_options):
             start = best
             for option in options(start.plan):
                 other = self._try(start.overrides | option)
@@ -145,6 +147,16 @@ class Search:
     def _activation_options(plan: Plan) -> list[dict[str, Any]]:
         """Each needs more memory than the one before."""
         return [{_RECOMPUTE: mode, _OFFLOAD: False} for mode in ("full", "selective", "none")]
+
+    @staticmethod
+    def _token_options(plan: Plan) -> list[dict[str, Any]]:
+        """Fewer passes gather the weights less often. Each needs more memory than the one before."""
+        data, batch = plan.job.data, plan.batch
+        in_one_pass = plan.speed(batch=Batch(batch.tokens, 1, batch.fill * batch.passes))
+        # A budget under `max_length` is the user's word on how long the examples are.
+        if data.token_budget < data.max_length or in_one_pass.step_seconds >= _WORTH_IT * plan.speed().step_seconds:
+            return []
+        return [{_TOKENS: data.token_budget * 2**power} for power in range(1, (batch.passes - 1).bit_length() + 1)]
 
     @staticmethod
     def _traffic_options(plan: Plan) -> list[dict[str, Any]]:

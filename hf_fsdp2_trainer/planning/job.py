@@ -56,6 +56,11 @@ class Job:
     def has_adapters(self) -> bool:
         return self.peft_config is not None or self.source.adapter is not None
 
+    @property
+    def longest(self) -> int:
+        """Tokens in one example. Training refuses one that is longer than a micro-batch."""
+        return min(self.data.max_length, self.data.token_budget)
+
     def value(self, key: str) -> Any:
         section, name = key.split(".")
         value = getattr(self.args if section == "training" else getattr(self, section), name)

@@ -83,14 +83,14 @@ class Plan:
 
     @property
     def batch(self) -> Batch:
-        """With no data to look at, a `batch_size` counts examples of `max_length`."""
+        """With no data to look at, a `batch_size` counts the longest examples."""
         data, gpus = self.job.data, self.job.hardware.gpus
         if data.batch_size is None:
             tokens = data.batch_tokens or 0
             fullest = math.ceil(tokens / gpus)
         else:
-            tokens = data.batch_size * data.max_length
-            fullest = math.ceil(data.batch_size / gpus) * data.max_length
+            tokens = data.batch_size * self.job.longest
+            fullest = math.ceil(data.batch_size / gpus) * self.job.longest
         passes = math.ceil(fullest / self.trace.tokens)
         return Batch(tokens, passes, fullest / passes / self.trace.tokens)
 
@@ -105,8 +105,8 @@ class Plan:
             sent["host"] += int(span.work.link_bytes * batch.runs(span))
         return {name: sent[name] for name in ("all_gather", "reduce_scatter", "all_reduce", "host")}
 
-    def speed(self, gpu: Gpu | None = None) -> Speed:
+    def speed(self, gpu: Gpu | None = None, batch: Batch | None = None) -> Speed:
         """On the job's GPU. Settings for a job that names none are ranked on an H100."""
         job = self.job
         gpu = gpu or GPUS[job.hardware.gpu or "H100"]
-        return estimate(self.trace.spans, self.batch, job.hardware, gpu, compiled=job.sharding.compile)
+        return estimate(self.trace.spans, batch or self.batch, job.hardware, gpu, compiled=job.sharding.compile)

@@ -137,8 +137,8 @@ def _count(copies: dict[Any, int], weights: Iterable[Any]) -> int:
 
 def _heaviest_batch(job: Job, *, packed: bool) -> MicroBatch:
     """The token budget, filled with the longest examples. All tokens are labels, and all may be images."""
-    longest = job.data.max_length
-    total = max(job.data.token_budget, longest) if packed else longest
+    longest = job.longest
+    total = job.data.token_budget if packed else longest
     total = min(total, (job.data.batch_size or total) * longest)
     lengths = [min(longest, total - start) for start in range(0, total, longest)]
     zeros = [np.zeros(length, dtype=np.int64) for length in lengths]

@@ -135,6 +135,16 @@ def test_save_only_model_leaves_the_states_out_of_a_checkpoint(small):
     assert result["checkpoint_bytes"] == 4 * result["parameters"]
 
 
+def test_a_micro_batch_under_max_length_bounds_the_examples(small):
+    by_count = [*small, "data.batch_tokens=null", "data.batch_size=4", "hardware.gpu=H100"]
+    assert plan_json(*by_count, "data.micro_batch_tokens=256") == plan_json(*by_count, "data.max_length=256")
+
+
+def test_fit_raises_the_micro_batch_where_the_step_waits(small):
+    waits = ["hardware.gpus=2", "hardware.gpus_per_node=1", "hardware.network=10", "data.batch_tokens=8192"]
+    assert "data.micro_batch_tokens=4096" in plan_json(*small, *waits, "--fit")["overrides"]  # one pass, not four
+
+
 @pytest.mark.slow
 def test_fit_names_the_fewest_gpus_and_never_lora(small):
     tight = ["hardware.memory=14GiB", "hardware.host_memory=8GiB", "hardware.gpus_per_node=1"]
