@@ -63,14 +63,19 @@ CASES = [
 
 
 def write_recipe(folder, case, scale=1):
-    """Two steps of two micro-batches, in which every example is as long as it may be."""
+    """Two steps of two micro-batches, in which every example is as long as it may be.
+
+    `scale` adds heads and keeps their width, since flash attention takes none over 256.
+    """
     body = {**BODY, "hidden_size": 128 * scale, "intermediate_size": 384 * scale}
     data = {"max_length": 256, "batch_size": 2 * case.ranks, "train_on": "all"}
     model = {"name": str(folder / "model")}
     if case.model == "vision":
         rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}
         text = body | {"num_attention_heads": 2 * scale, "rope_parameters": rope}
-        save_vision_model(folder / "model", text=text, vision={"depth": 7, "embed_dim": 128 * scale})
+        save_vision_model(
+            folder / "model", text=text, vision={"depth": 7, "embed_dim": 128 * scale, "num_heads": 2 * scale}
+        )
         (folder / "bare.jinja").write_text(BARE_TEMPLATE)
         model["chat_template"] = str(folder / "bare.jinja")
         for side in SIDES:
@@ -79,7 +84,8 @@ def write_recipe(folder, case, scale=1):
         data["max_pixels"] = SIDES[0] ** 2
     else:
         vocabulary = {"vocab_size": 128256} if case.model == "vocabulary" else {}
-        save_model(folder / "model", **body, **vocabulary, head_dim=32 * scale)
+        heads = {"num_attention_heads": 4 * scale, "num_key_value_heads": 2 * scale, "head_dim": 32}
+        save_model(folder / "model", **body, **vocabulary, **heads)
         example = {"prompt": "Where?", "completion": "a red fox ran up " * 50}
     data["train"] = str(write_jsonl(folder / "train.jsonl", [example] * 4 * case.ranks))
     recipe = {

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from hf_fsdp2_trainer import FSDP2Trainer
+from hf_fsdp2_trainer.planning.job import Job
 
 from ..ranks import run_ranks
 from .reality import CASES, compare, planned, write_recipe
@@ -34,3 +35,8 @@ def test_within_five_percent_on_cuda(tmp_path, case):
         return torch.cuda.max_memory_allocated()
 
     assert planned(recipe, gpu=True) == pytest.approx(max(run_ranks(case.ranks, work, gpu=True)), rel=0.05)
+
+
+def test_a_scaled_model_has_more_heads_of_the_same_width(tmp_path):
+    config = Job.of(write_recipe(tmp_path, CASES[0], scale=2)).config
+    assert (config.num_attention_heads, config.head_dim) == (8, 32)
