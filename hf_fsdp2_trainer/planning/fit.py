@@ -4,6 +4,7 @@ Settings come in two kinds. Where weights, gradients and states live is tried fr
 and the first way that can fit is taken. What is done with activations is then chosen by estimated speed.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -152,11 +153,19 @@ class Search:
     def _token_options(plan: Plan) -> list[dict[str, Any]]:
         """Fewer passes gather the weights less often. Each needs more memory than the one before."""
         data, batch = plan.job.data, plan.batch
-        in_one_pass = plan.speed(batch=Batch(batch.tokens, 1, batch.fill * batch.passes))
-        # A budget under `max_length` is the user's word on how long the examples are.
-        if data.token_budget < data.max_length or in_one_pass.step_seconds >= _WORTH_IT * plan.speed().step_seconds:
+        if data.token_budget < data.max_length:  # the user's word on how long the examples are
             return []
-        return [{_TOKENS: data.token_budget * 2**power} for power in range(1, (batch.passes - 1).bit_length() + 1)]
+
+        def seconds(times: int) -> float:
+            """With micro-batches `times` as large, by scaling this trace, which spares a new one."""
+            passes = math.ceil(batch.passes / times)
+            return plan.speed(batch=Batch(batch.tokens, passes, batch.fill * batch.passes / passes)).step_seconds
+
+        options, times = [], 1
+        while seconds(batch.passes) < _WORTH_IT * seconds(times):
+            times *= 2
+            options.append({_TOKENS: data.token_budget * times})
+        return options
 
     @staticmethod
     def _traffic_options(plan: Plan) -> list[dict[str, Any]]:

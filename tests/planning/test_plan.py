@@ -98,7 +98,7 @@ def small(tmp_path):
 
 
 def test_fit_keeps_the_numbers_if_it_can_and_marks_it_if_not(small):
-    code, out, _ = plan(*small, "hardware.memory=24GiB", "--fit")
+    code, out, _ = plan(*small, "data.batch_tokens=1024", "hardware.memory=24GiB", "--fit")
     chosen, other = out.split("That is with these overrides:")[1].split("Or, with no CPU offload")
     assert code == 0
     assert "sharding.cpu_offload=true" in chosen
@@ -106,15 +106,23 @@ def test_fit_keeps_the_numbers_if_it_can_and_marks_it_if_not(small):
     assert "training.optim=adamw_torch_8bit  (changes the numbers" in other
 
 
-def test_fit_does_without_activation_offload_where_the_host_has_no_room(small):
-    result = plan_json(*small, "hardware.host_memory=4GiB", "sharding.activation_checkpointing=none", "--fit")
+@pytest.fixture
+def narrow(tmp_path):
+    """Small weights, and 128 MiB of activations to offload."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 1024, "vocab_size": 256, "num_attention_heads": 8}
+    AutoConfig.for_model("llama", num_hidden_layers=2, **sizes).save_pretrained(tmp_path)
+    data = ["data.max_length=32768", "data.batch_tokens=32768"]
+    return ["llama-8b-full", f"model.name={tmp_path}", *data, "hardware.gpus=1"]
+
+
+def test_fit_does_without_activation_offload_where_the_host_has_no_room(narrow):
+    result = plan_json(*narrow, "hardware.host_memory=4.05GiB", "sharding.activation_checkpointing=none", "--fit")
     assert (result["fits"], result["overrides"], result["changes_numbers"]) == (True, [], [])
 
 
-def test_the_fewest_gpus_are_found_where_the_host_holds_only_the_processes(small):
+def test_the_fewest_gpus_are_found_where_the_host_holds_only_two_processes(narrow):
     def work():
-        tight = ["hardware.memory=20GiB", "hardware.host_memory=8GiB", "lora.r=4", "sharding.quantize=nf4"]
-        job = Job.of(load_recipe(small[0], [*small[1:], *tight]))
+        job = Job.of(load_recipe(narrow[0], [*narrow[1:], "hardware.host_memory=8.05GiB"]))
         return Search(Plan.of(job)).fewest_gpus().overrides
 
     [overrides] = run_ranks(0, work)
