@@ -8,7 +8,6 @@ On CUDA, FSDP's copies turn every bf16 NaN into the same one (pytorch#159333), a
 integers. So each run of codes is XORed with a mask under which none of it reads as a NaN.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -39,7 +38,8 @@ def _blocks(columns: int) -> int:
 
 def _runs(columns: int) -> int:
     """How many masks a row has. Up to four blocks share one."""
-    return _blocks(columns) // math.gcd(_blocks(columns), 4)
+    blocks = _blocks(columns)
+    return blocks // (4 if blocks % 4 == 0 else 2 if blocks % 2 == 0 else 1)  # math.gcd would not compile
 
 
 def packed_width(columns: int, dtype: torch.dtype) -> int:

@@ -94,6 +94,21 @@ def test_the_layer_is_a_linear_layer_that_keeps_no_unpacked_weight():
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), inputs) for y in (output, linear(inputs))))
 
 
+def test_layers_of_two_widths_compile_with_dynamic_shapes():
+    layers = nn.Sequential()
+    for linear in (nn.Linear(256, 100), nn.Linear(100, 8)):
+        layers.append(nf4.NF4Linear(linear, nf4.pair_table(torch.float32, CPU)))
+        layers[-1].weight = nn.Parameter(nf4.pack(linear.weight.detach(), torch.float32), requires_grad=False)
+
+    def work():
+        inputs = torch.randn(3, 256, requires_grad=True)
+        outputs = torch.compile(layers, fullgraph=True, dynamic=True, backend="aot_eager")(inputs), layers(inputs)
+        torch.testing.assert_close(*outputs)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), inputs) for y in outputs))
+
+    run_ranks(0, work)
+
+
 def test_a_model_with_no_linear_layers_is_refused():
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt2", n_layer=1))
