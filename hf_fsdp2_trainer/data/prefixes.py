@@ -21,6 +21,11 @@ class Sharing:
     spread: Tensor
     """For each place in the full row, the place in the short one that stands for it."""
 
+    @classmethod
+    def of_nothing(cls, tokens: int) -> "Sharing":
+        """For a compiled block, which has one graph for rows that share and rows that don't."""
+        return cls(torch.arange(tokens), torch.arange(tokens))
+
 
 def share_prefixes(rows: Sequence[np.ndarray]) -> Sharing | None:
     """None if there is too little to gain."""

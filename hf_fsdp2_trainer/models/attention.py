@@ -84,8 +84,8 @@ def packed_attention(
     _row.lengths = torch.tensor(lengths)
     _row.bounds = bounds.to(device, non_blocking=True)
     _row.longest, _row.flash = longest or max(lengths), flash
-    if longest and sharing is None:  # one graph for rows that share and rows that don't
-        sharing = Sharing(torch.arange(sum(lengths)), torch.arange(sum(lengths)))
+    if longest and sharing is None:
+        sharing = Sharing.of_nothing(sum(lengths))
     _row.kept = sharing and sharing.kept.to(device, non_blocking=True)
     _row.spread = sharing and sharing.spread.to(device, non_blocking=True)
     for tensor in (_row.bounds, _row.kept, _row.spread) if longest else ():

@@ -13,6 +13,7 @@ from ..assembly import Sharded, Use, assemble
 from ..checkpoint.load import assign
 from ..checkpoint.shards import model_tensors
 from ..data.loader import MicroBatch, Step, join
+from ..data.prefixes import Sharing
 from ..data.types import Example
 from ..errors import Failure, UserError
 from ..models.families import worst_case
@@ -144,7 +145,8 @@ def _heaviest_batch(job: Job, *, packed: bool) -> MicroBatch:
     zeros = [np.zeros(length, dtype=np.int64) for length in lengths]
     media = worst_case(job.config, job.data, total) or {}
     media.pop("labels", None)
-    return join([Example(ids, ids, (), "") for ids in zeros], media)
+    batch = join([Example(ids, ids, (), "") for ids in zeros], media)
+    return replace(batch, sharing=Sharing.of_nothing(total)) if job.sharding.compile and packed else batch
 
 
 def _optimizer(job: Job, sharded: Sharded, trained: list[nn.Parameter], gpu: bool) -> Any:

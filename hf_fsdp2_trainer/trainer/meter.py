@@ -26,7 +26,7 @@ class Meter:
         self._own = dict.fromkeys(_COUNTS, 0.0)
         """Counts of this rank's batches, still to be summed over the ranks."""
         self._sums = dict.fromkeys((*_COUNTS, "loss", "steps", "skipped_steps"), 0.0)
-        self._flops = self._waited = self._untimed_tokens = 0.0
+        self._flops = self._spared = self._waited = self._untimed_tokens = 0.0
         self._since = time.perf_counter()
 
     def count_step(self, examples: int, tokens: int, label_tokens: int, flops: float) -> None:
@@ -34,6 +34,10 @@ class Meter:
         for name, count in zip(_COUNTS, (examples, tokens, label_tokens), strict=True):
             self._sums[name] += count
         self._flops += flops
+
+    def count_spared(self, flops: float) -> None:
+        """What `count_step` was told of, but this rank did not have to compute."""
+        self._spared += flops
 
     def count_batch(self, batch: Mapping[str, Any], *, shifts: bool) -> None:
         tensors = {key: value for key, value in batch.items() if isinstance(value, Tensor) and value.ndim}
@@ -97,8 +101,9 @@ class Meter:
         line["peak_memory_bytes"] = int(most_allocated)
         if reserved is not None:
             line["peak_reserved_bytes"] = int(most_reserved)
-        if self._peak_flops and self._flops:
-            line["mfu"] = self._flops / seconds / ranks.world_size() / self._peak_flops
+        flops = self._flops - ranks.total([self._spared])[0]
+        if self._peak_flops and flops:
+            line["mfu"] = flops / seconds / ranks.world_size() / self._peak_flops
         if sums["skipped_steps"]:
             line["skipped_steps"] = int(sums["skipped_steps"])
             line["loss"] = sums["loss"] / sums["steps"] if sums["steps"] else float("nan")

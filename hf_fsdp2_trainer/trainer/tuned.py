@@ -136,6 +136,11 @@ class Tuned:
         assert self.train is not None
         return self._flops_per_cost * sum(self.costs.of(self.train, np.array(step.indices, dtype=int)))
 
+    def spared_flops(self, step: Step) -> float:
+        """The part of `flops` that shared beginnings save this rank."""
+        shared = [batch.sharing for batch in step.micro_batches if batch.sharing]
+        return self._flops_per_cost * sum(len(each.spread) - len(each.kept) for each in shared)
+
     def without_bad_rows(self, step: Step, examples: Examples) -> Step:
         """Tell all ranks of the examples that one of them could not decode."""
         if self.codec is None or not ranks.largest([len(step.bad)])[0]:

@@ -75,6 +75,7 @@ class TunedPath(OwnData):
             self.optimizer.train()
         loss = self.tuned.runner.train(step)
         self.meter.count_step(step.examples, step.tokens, step.label_tokens, self.tuned.flops(step))
+        self.meter.count_spared(self.tuned.spared_flops(step))
         if self.args.torch_empty_cache_steps and not self.state.global_step % self.args.torch_empty_cache_steps:
             clear_device_cache()
         return loss

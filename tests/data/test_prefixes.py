@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ShardingConfig
 from hf_fsdp2_trainer.data.prefixes import LEAST_SAVING, share_prefixes
+from hf_fsdp2_trainer.trainer import meter
 from tests import reference, tiny
 from tests.ranks import run_ranks
 from tests.trainer.test_tuned import EPS, RATE, arguments
@@ -60,3 +61,22 @@ def test_a_shared_question_is_run_once_and_learned_for_each_answer(tmp_path, rec
     assert [line["grad_norm"] for line in lines] == pytest.approx(norms, rel=1e-4)
     assert lines[-1]["tokens"] == sum(map(len, examples))
     torch.testing.assert_close(weights, reference.whole_weights(model), atol=5e-5, rtol=1e-4)
+
+
+def test_mfu_leaves_out_what_was_not_computed(tmp_path, monkeypatch):
+    monkeypatch.setattr(meter, "peak_flops", lambda name: 1e12)
+    folder = tiny.save_model(tmp_path / "model")
+    rows = tiny.chats(1) * 6
+
+    def work():
+        data = DataConfig(batch_size=6)
+        FSDP2Trainer(str(folder), arguments(tmp_path), train_dataset=rows, data=data).train()
+
+    run_ranks(2, work)
+    (line,) = tiny.read_jsonl(tmp_path / "metrics.jsonl")
+    length, width = line["tokens"] / 6, 32
+    blocks = 2 * (3 * width * width + 3 * width * 64 + 2 * width)
+    # Each rank takes one copy through the blocks' matrices, and all three through attention and the head.
+    products = 2 * length * blocks + 6 * 2 * width * length**2 + line["label_tokens"] * width * 259
+    seconds = line["tokens"] / line["tokens_per_second"]
+    assert line["mfu"] == pytest.approx(6 * products / seconds / 2 / 1e12)
