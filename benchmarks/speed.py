@@ -5,7 +5,7 @@
 
 Each trainer first tries larger and larger micro-batches, the peers both padded and padding-free, until one is
 clearly slower. Then all take turns with their fastest. Every run has the same examples in the same steps, and
-counts only if its losses are ours.
+counts only if its losses and gradient norms are ours.
 """
 
 import argparse
@@ -28,12 +28,15 @@ import speed_trainers as contestants
 import speed_work
 import torch
 import transformers
+from transformers.utils import is_flash_attn_2_available
 
 from hf_fsdp2_trainer import runtime
 from tests.ranks import Ranks
 
 PEERS = {"Trainer": contestants.stock, "SFTTrainer": contestants.sft}
 CLEARLY_SLOWER = 1.05
+CPU_TOLERANCES = {"loss": 1e-4, "grad_norm": 1e-3}
+GPU_TOLERANCES = {"loss": 2e-3, "grad_norm": 3e-2}
 
 
 def parse():
@@ -50,7 +53,7 @@ def parse():
     parser.add_argument("--batch-size", nargs="+", type=int, default=[16])
     parser.add_argument("--micro-batches", nargs="+", type=int, default=[1, 2, 4, 8], help="for the peers")
     parser.add_argument("--micro-batch-tokens", nargs="+", type=int, default=[1024, 2048, 4096], help="for us")
-    parser.add_argument("--steps", type=int, default=2, help="timed, after one that is not")
+    parser.add_argument("--steps", type=int, help="timed, after one that is not (2 on CPU, 20 on GPUs)")
     parser.add_argument("--short-warm-up", action="store_true", help="in the rounds too, as in the search")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--runs", type=Path, help="a JSON Lines file that keeps each run, and spares those it has")
@@ -58,6 +61,11 @@ def parse():
     if "gsm8k" in options.work and not options.gsm8k:
         parser.error("pass --gsm8k FILE, or name the other workloads in --work")
     options.gpu = torch.cuda.is_available()
+    options.steps = options.steps or (20 if options.gpu else 2)  # loader workers get four steps ahead
+    if options.gpu and not is_flash_attn_2_available():
+        print("# flash-attn is not installed, so the peers are not at their best", file=sys.stderr)
+    if options.runs and options.runs.exists():
+        print(f"# Runs in {options.runs} are not repeated. Delete it after a change of code.", file=sys.stderr)
     return options
 
 
@@ -66,7 +74,7 @@ def on_ranks(options, work):
 
 
 def remembered(options, key, work):
-    key = json.dumps([options.architecture, options.nproc, options.steps, *key])
+    key = json.dumps([options.gpu, options.architecture, options.nproc, options.steps, *key])
     lines = options.runs.read_text().splitlines() if options.runs.exists() else []
     if key in (known := dict(map(json.loads, lines))):
         return known[key]
@@ -99,7 +107,7 @@ class Race:
     """All trainers on one case."""
 
     def __init__(self, options, case):
-        self.options, self.case, self.losses = options, case, {}
+        self.options, self.case, self.first = options, case, {}
         self.short = replace(case, work=speed_work.with_short_warm_up(case.work))
         self.key = (case.work.name, case.work.batch_size, case.lora, case.recompute)
 
@@ -117,15 +125,15 @@ class Race:
 
         return self.remembered(["counts"], lambda: on_ranks(self.options, work)[0])
 
-    def run(self, name, contestant, setting, number=0, *, short):
-        """None if the run fails or its losses are not those of the first such run, which is ours."""
+    def run(self, name, contestant, setting, number="search", *, short):
+        """None if the run fails or its numbers are not those of the first such run, which is ours."""
         case = self.short if short else self.case
 
         def work():
             try:
                 results = on_ranks(self.options, lambda: contestant(case, *setting))
             except AssertionError as error:
-                if short not in self.losses:
+                if short not in self.first:
                     raise
                 print(f"# {name} {setting} failed: {str(error).splitlines()[-1]}", file=sys.stderr)
                 return None
@@ -133,11 +141,11 @@ class Race:
 
         if (result := self.remembered([name, *setting, number, short], work)) is None:
             return None
-        losses = self.losses.setdefault(short, result["losses"])
-        tolerance = 2e-2 if self.options.gpu else 1e-3
-        if not all(abs(a - b) <= tolerance * a for a, b in zip(losses, result["losses"], strict=True)):
-            print(f"# {name} {setting} is left out: its losses are not ours", file=sys.stderr)
-            return None
+        first = self.first.setdefault(short, result)
+        for key, tolerance in (GPU_TOLERANCES if self.options.gpu else CPU_TOLERANCES).items():
+            if not all(abs(a - b) <= tolerance * a for a, b in zip(first[key], result[key], strict=True)):
+                print(f"# {name} {setting} is left out: its {key} is not ours", file=sys.stderr)
+                return None
         return result
 
     def fastest(self, name, contestant, ladders):
@@ -148,7 +156,7 @@ class Race:
                 if setting not in tried:
                     tried[setting] = self.run(name, contestant, setting, short=True)
                 times = [tried[each]["seconds"] for each in ladder[: rung + 1] if tried[each]]
-                if tried[setting] and times[-1] > CLEARLY_SLOWER * min(times):
+                if not tried[setting] or times[-1] > CLEARLY_SLOWER * min(times):
                     break
         return min(filter(tried.get, tried), key=lambda setting: tried[setting]["seconds"], default=None)
 
@@ -179,7 +187,8 @@ def report(options, case):
     rate = race.remembered(["rate"], lambda: multiply_rate(options))
     label = f"{case.work.name} ({case.work.batch_size}), {'LoRA' if case.lora else 'full'}"
     for name, (setting, runs) in race.results().items():
-        if not runs:
+        if len(runs) < options.rounds:
+            print(f"# {name} has no row: {len(runs)} of its {options.rounds} runs count", file=sys.stderr)
             continue
         kind = "tokens" if len(setting) == 1 else "flat" if setting[1] else "padded"
         speeds = [tokens / run["seconds"] for run in runs]

@@ -14,6 +14,7 @@ import transformers
 import trl
 from peft import LoraConfig, get_peft_model
 from transformers.distributed import DistributedConfig
+from transformers.utils import is_flash_attn_2_available
 
 from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ShardingConfig, runtime
 from hf_fsdp2_trainer.sharding import gradients
@@ -58,10 +59,11 @@ def _lora(case):
     return LoraConfig(r=16, target_modules=TARGETS) if case.lora else None
 
 
-def _result(trainer, clock, losses=None):
+def _result(trainer, clock, lines=None):
+    lines = lines or [line for line in trainer.state.log_history if "loss" in line]
     return {
         "seconds": clock.times[-1] - clock.times[0],
-        "losses": losses or [line["loss"] for line in trainer.state.log_history if "loss" in line],
+        **{key: [line[key] for line in lines] for key in ("loss", "grad_norm")},
         "peak": runtime.peak_memory(trainer.args.device)[0],
     }
 
@@ -93,7 +95,7 @@ def compiled(case, tokens):
 
 def bare(case, tokens):
     """Our arithmetic with no Trainer around it, on steps that are made beforehand."""
-    clock, losses = Clock(), []
+    clock, lines = Clock(), []
     trainer = our_trainer(case, tokens, clock)
     model, optimizer = trainer.model.train(), trainer.create_optimizer()
     for step in list(trainer.get_train_dataloader()):
@@ -101,9 +103,9 @@ def bare(case, tokens):
         gradients.clip(model, norm, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        losses.append(loss.item())
+        lines.append({"loss": loss.item(), "grad_norm": norm.item()})
         clock.on_step_end()
-    return _result(trainer, clock, losses)
+    return _result(trainer, clock, lines)
 
 
 def _peer(case, micro_batch, padding_free, config_class, trainer_class, /, **own):
@@ -120,8 +122,14 @@ def _peer(case, micro_batch, padding_free, config_class, trainer_class, /, **own
         dataloader_num_workers=2 if images and case.gpu else 0,
     )
     auto = transformers.AutoModelForImageTextToText if images else transformers.AutoModelForCausalLM
-    native = DistributedConfig(fsdp_size=dist.get_world_size())
-    model = auto.from_pretrained(work.model, dtype=torch.float32, distributed_config=native)
+    native = DistributedConfig(fsdp_size=dist.get_world_size(), fsdp_mixed_precision=case.gpu)
+    flash = case.gpu and is_flash_attn_2_available()
+    model = auto.from_pretrained(
+        work.model,
+        dtype=torch.bfloat16 if case.gpu and case.lora else torch.float32,
+        attn_implementation="flash_attention_2" if flash else "sdpa",
+        distributed_config=native,
+    )
     if case.lora:
         transformers.set_seed(42)
         model = get_peft_model(model, _lora(case))

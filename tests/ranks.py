@@ -65,8 +65,8 @@ class Ranks:
         for pid in self.pids:
             os.kill(pid, number)
 
-    def exit_codes(self, timeout=400):
-        """Wait for every rank. A hang fails the test."""
+    def exit_codes(self, timeout=400, grace=None):
+        """Wait for every rank, or for `grace` seconds after one has failed. A hang fails the test."""
         codes = {}
         deadline = time.monotonic() + timeout
         while waiting := [pid for pid in self.pids if pid not in codes]:
@@ -77,7 +77,9 @@ class Ranks:
                 done, status = os.waitpid(pid, 0 if late else os.WNOHANG)
                 if done:
                     codes[pid] = os.waitstatus_to_exitcode(status)
-            assert not late, f"ranks still ran after {timeout} s\n{self._tracebacks()}"
+                    if codes[pid] and grace is not None:
+                        deadline = min(deadline, time.monotonic() + grace)
+            assert not late, f"ranks had to be killed\n{self._tracebacks()}"
             time.sleep(0.02)
         return [codes[pid] for pid in self.pids]
 
@@ -89,7 +91,7 @@ class Ranks:
         return "\n".join(value for kind, value in self._outcomes() if kind == "raised")
 
     def results(self, timeout=400):
-        codes = self.exit_codes(timeout)
+        codes = self.exit_codes(timeout, grace=30)
         assert not any(codes), f"exit codes {codes}\n{self._tracebacks()}"
         return [value for _, value in self._outcomes()]
 
