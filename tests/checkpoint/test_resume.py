@@ -22,7 +22,6 @@ from transformers import (
 from hf_fsdp2_trainer import ranks
 from hf_fsdp2_trainer.commands import export
 from hf_fsdp2_trainer.errors import Stopped, UserError
-from hf_fsdp2_trainer.models.names import unwrap
 from hf_fsdp2_trainer.trainer.core import FSDP2Trainer
 from tests import tiny_vision
 from tests.checkpoint.runs import (
@@ -95,11 +94,14 @@ def watched(recipe, out, overrides, stop_at):
     trainer, seen = make(recipe, out, *overrides), []
     tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
 
-    def note(module, inputs):
-        numbers = re.findall(r"#(\d+)#", tokenizer.decode(inputs[0].flatten()))
-        seen.extend((trainer.state.global_step, int(number)) for number in numbers)
+    def train(step, unwatched=trainer.tuned.runner.train):
+        for batch in step.micro_batches:
+            row = batch.inputs["input_ids"][0]
+            numbers = re.findall(r"#(\d+)#", tokenizer.decode(row[batch.sharing.spread] if batch.sharing else row))
+            seen.extend((trainer.state.global_step, int(number)) for number in numbers)
+        return unwatched(step)
 
-    unwrap(trainer.model).get_input_embeddings().register_forward_pre_hook(note)
+    trainer.tuned.runner.train = train
     finish(trainer, stop_at)
     return seen
 
