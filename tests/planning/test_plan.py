@@ -115,11 +115,13 @@ def narrow(tmp_path):
     return ["llama-8b-full", f"model.name={tmp_path}", *data, "hardware.gpus=1"]
 
 
+@pytest.mark.slow
 def test_fit_does_without_activation_offload_where_the_host_has_no_room(narrow):
     result = plan_json(*narrow, "hardware.host_memory=4.05GiB", "sharding.activation_checkpointing=none", "--fit")
     assert (result["fits"], result["overrides"], result["changes_numbers"]) == (True, [], [])
 
 
+@pytest.mark.slow
 def test_the_fewest_gpus_are_found_where_the_host_holds_only_two_processes(narrow):
     def work():
         job = Job.of(load_recipe(narrow[0], [*narrow[1:], "hardware.host_memory=8.05GiB"]))
@@ -130,6 +132,7 @@ def test_the_fewest_gpus_are_found_where_the_host_holds_only_two_processes(narro
     assert "sharding.activation_offload" not in overrides
 
 
+@pytest.mark.slow
 def test_fit_leaves_out_nf4_where_it_is_refused(tmp_path):
     AutoConfig.for_model("gpt2", n_layer=1, attn_pdrop=0.0).save_pretrained(tmp_path)  # all Conv1D
     lora = ["llama-8b-full", f"model.name={tmp_path}", "lora.r=4", "data.max_length=64", "hardware.gpus=1"]
@@ -148,6 +151,7 @@ def test_a_micro_batch_under_max_length_bounds_the_examples(small):
     assert plan_json(*by_count, "data.micro_batch_tokens=256") == plan_json(*by_count, "data.max_length=256")
 
 
+@pytest.mark.slow
 def test_fit_raises_the_micro_batch_where_the_step_waits(small):
     waits = ["hardware.gpus=2", "hardware.gpus_per_node=1", "hardware.network=10", "data.batch_tokens=8192"]
     assert "data.micro_batch_tokens=4096" in plan_json(*small, *waits, "--fit")["overrides"]  # one pass, not four

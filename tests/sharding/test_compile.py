@@ -15,7 +15,7 @@ from tests.trainer.test_tuned import EPS, LINEARS, RATE, ROWS, arguments
     [
         ("full", False, "aot_eager"),
         ("selective", True, "aot_eager"),
-        ("none", False, "aot_eager"),
+        pytest.param("none", False, "aot_eager", marks=pytest.mark.slow),
         pytest.param("full", True, "inductor", marks=pytest.mark.slow),
     ],
 )

@@ -83,7 +83,7 @@ def check_steps(folder, out, steps, *, freeze=(), lora=None, sharding=None, toke
     return {parts_of(plain)[name] for step in seen.steps for name, grad in step.items() if grad.any()}
 
 
-@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize("count", [1, pytest.param(2, marks=pytest.mark.slow), 3])
 def test_qwen2_vl_has_the_stock_loss_and_gradients(count, models, tmp_path):
     rows = mixed_rows(tmp_path)
     mixes = ["image text text", "text text text", "video images text", "both image video", "both"]
