@@ -54,7 +54,13 @@ def parse():
     parser.add_argument("--micro-batches", nargs="+", type=int, default=[1, 2, 4, 8], help="for the peers")
     parser.add_argument("--micro-batch-tokens", nargs="+", type=int, default=[1024, 2048, 4096], help="for us")
     parser.add_argument("--steps", type=int, help="timed, after one that is not (2 on CPU, 20 on GPUs)")
-    parser.add_argument("--short-warm-up", action="store_true", help="in the rounds too, as in the search")
+    parser.add_argument(
+        "--short-warm-up",
+        nargs="+",
+        default=[],
+        choices=["search", "rounds"],
+        help="very short rows in the first step: quicker, but unfair to large micro-batches",
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--runs", type=Path, help="a JSON Lines file that keeps each run, and spares those it has")
     options = parser.parse_args()
@@ -125,8 +131,9 @@ class Race:
 
         return self.remembered(["counts"], lambda: on_ranks(self.options, work)[0])
 
-    def run(self, name, contestant, setting, number="search", *, short):
+    def run(self, name, contestant, setting, number="search"):
         """None if the run fails or its numbers are not those of the first such run, which is ours."""
+        short = ("search" if number == "search" else "rounds") in self.options.short_warm_up
         case = self.short if short else self.case
 
         def work():
@@ -154,7 +161,7 @@ class Race:
         for ladder in ladders:
             for rung, setting in enumerate(ladder):
                 if setting not in tried:
-                    tried[setting] = self.run(name, contestant, setting, short=True)
+                    tried[setting] = self.run(name, contestant, setting)
                 times = [tried[each]["seconds"] for each in ladder[: rung + 1] if tried[each]]
                 if not tried[setting] or times[-1] > CLEARLY_SLOWER * min(times):
                     break
@@ -177,7 +184,7 @@ class Race:
                 entries[name] = (PEERS[name], best, [])
         for number in range(options.rounds):
             for name, (contestant, setting, runs) in entries.items():
-                runs.append(self.run(name, contestant, setting, number, short=options.short_warm_up))
+                runs.append(self.run(name, contestant, setting, number))
         return {name: (setting, [run for run in runs if run]) for name, (_, setting, runs) in entries.items()}
 
 
