@@ -23,7 +23,7 @@ import torch.distributed as dist
 import transformers
 from peft import LoraConfig
 
-from hf_fsdp2_trainer import FSDP2Trainer, ShardingConfig, ranks, shard_model
+from hf_fsdp2_trainer import FSDP2Trainer, ShardingConfig, ranks, runtime, shard_model
 from hf_fsdp2_trainer.checkpoint import tensors
 from hf_fsdp2_trainer.checkpoint.export import save_result
 from hf_fsdp2_trainer.checkpoint.load import load_pretrained
@@ -122,6 +122,7 @@ class Idle(FSDP2Trainer):
                 copy = [each.clone() for each in shards]
             copies.append(ranks.largest([figures["copy s"]])[0])
             del copy
+            runtime.release_memory()  # so that each copy, and the save's, takes new pages
         figures["copy s"] = statistics.median(copies)
 
         with measured(figures, "save"):
