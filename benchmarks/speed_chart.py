@@ -9,13 +9,15 @@ TRAINERS = {"ours": "C0", "Trainer": "0.45", "SFTTrainer": "0.75"}
 
 
 def read_speeds():
-    """For each case and trainer: the median, lowest and highest tokens/s."""
+    """For each case and trainer: the median tokens/s and, of several runs, the lowest and highest."""
     table = PAGE.read_text().split("<!-- speed:start -->")[1].split("<!-- speed:end -->")[0]
     cases = {}
     for line in table.strip().splitlines()[2:]:
-        case, trainer, _, speeds, *_ = (cell.strip() for cell in line.strip("|").split("|"))
+        work, trainer, micro_batch, speeds, *_ = (cell.strip() for cell in line.strip("|").split("|"))
+        if trainer == "ours":  # a case's first row
+            case = cases[f"{work}\n{micro_batch}"] = {}
         words = speeds.replace(",", "").replace("(", "").replace(")", "").split()
-        cases.setdefault(case, {})[trainer] = [float(word) for word in words if word != "to"]
+        case[trainer] = [float(word) for word in words if word != "to"]
     return cases
 
 
@@ -23,9 +25,12 @@ def draw(cases, path):
     plt.rcParams.update({"svg.hashsalt": "speed", "svg.fonttype": "none"})
     figure, axes = plt.subplots(figsize=(8, 1.2 + 0.55 * len(cases)), layout="constrained")
     for row, speeds in enumerate(cases.values()):
-        peer = max(speeds[name][0] for name in TRAINERS if name != "ours")
+        peer = max(speeds[name][0] for name in speeds if name != "ours")
         for place, (name, colour) in enumerate(TRAINERS.items()):
-            median, low, high = (speed / peer for speed in speeds[name])
+            if name not in speeds:
+                continue
+            median, *extremes = (speed / peer for speed in speeds[name])
+            low, high = extremes or (median, median)
             spread = [[median - low], [high - median]]
             bar = axes.barh(
                 row + 0.27 * (place - 1), median, 0.27, xerr=spread, color=colour, label=None if row else name
