@@ -77,9 +77,11 @@ class Meter:
 
     def state(self) -> dict[str, float]:
         """The sums over all ranks. Collective."""
-        for name, count in zip(_COUNTS, ranks.total(list(self._own.values())), strict=True):
+        *counts, spared = ranks.total([*self._own.values(), self._spared])
+        for name, count in zip(_COUNTS, counts, strict=True):
             self._sums[name] += count
-        self._own = dict.fromkeys(_COUNTS, 0.0)
+        self._flops -= spared
+        self._own, self._spared = dict.fromkeys(_COUNTS, 0.0), 0.0
         return dict(self._sums)
 
     def restore(self, state: Mapping[str, float]) -> None:
@@ -101,9 +103,8 @@ class Meter:
         line["peak_memory_bytes"] = int(most_allocated)
         if reserved is not None:
             line["peak_reserved_bytes"] = int(most_reserved)
-        flops = self._flops - ranks.total([self._spared])[0]
-        if self._peak_flops and flops:
-            line["mfu"] = flops / seconds / ranks.world_size() / self._peak_flops
+        if self._peak_flops and self._flops:
+            line["mfu"] = self._flops / seconds / ranks.world_size() / self._peak_flops
         if sums["skipped_steps"]:
             line["skipped_steps"] = int(sums["skipped_steps"])
             line["loss"] = sums["loss"] / sums["steps"] if sums["steps"] else float("nan")
