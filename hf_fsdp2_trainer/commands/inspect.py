@@ -137,7 +137,7 @@ def _summary(recipe: "Recipe", prepared: Prepared) -> list[str]:
 
 
 def _steps(recipe: "Recipe", examples: StoredExamples) -> str:
-    training = recipe.training
+    training = recipe.training_values()
     size = batch_size_of(recipe.data, examples.lengths)
     in_epoch = len(Schedule(len(examples), size, None, bool(training.get("dataloader_drop_last"))))
     total = training.get("max_steps") or -1

@@ -15,14 +15,15 @@ if TYPE_CHECKING:
 
 def read_data(recipe: "Recipe", *, tolerant: bool = False) -> tuple[Source, Any, Prepared]:
     """The model's small files, its processor, and the data as training would have it."""
+    training = recipe.training_values()
     source = locate(recipe.model)
     processor = load_processor(source, recipe.model)
-    seed = recipe.training.get("data_seed")
+    seed = training.get("data_seed")
     prepared = prepare_data(
         recipe.data,
         processor,
         codec=make_codec(load_config(source), processor, recipe.data),
-        seed=recipe.training.get("seed", 42) if seed is None else seed,
+        seed=training.get("seed", 42) if seed is None else seed,
         folder=recipe.folder,
         need_train=recipe.data.train is not None or recipe.data.eval is None,
         tolerant=tolerant,

@@ -1,5 +1,8 @@
 """`hf-fsdp2 recipes`."""
 
+import json
+import re
+
 from ..errors import UserError
 from ..recipe_file import bundled_recipes, nearest
 
@@ -10,7 +13,9 @@ def run(name: str | None) -> int:
         for each, path in recipes.items():
             print(f"{each:<26}{path.read_text().splitlines()[0].removeprefix('# ')}")
     elif name in recipes:
-        print(recipes[name].read_text(), end="")
+        path = recipes[name]
+        # The copy will lie elsewhere, so it gets the whole path of bundled data.
+        print(re.sub(r"(?<=: )data/\S+", lambda file: json.dumps(str(path.parent / file[0])), path.read_text()), end="")
     else:
         raise UserError(f"There is no bundled recipe {name}.{nearest(name, recipes)}")
     return 0

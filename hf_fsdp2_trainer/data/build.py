@@ -51,7 +51,8 @@ class Builder:
     def _settings(self) -> list[Any]:
         """All that the tokens depend on, beside the data. That includes this package's own code."""
         code = xxhash.xxh3_64()
-        for path in sorted(Path(__file__).parent.rglob("*.py")):
+        package = Path(__file__).parents[1]
+        for path in sorted([*package.glob("data/**/*.py"), *package.glob("models/families/*.py")]):
             code.update(path.read_bytes())
         return [
             [code.hexdigest(), version("transformers"), version("tokenizers")],

@@ -1,6 +1,7 @@
 """Which columns a row has, under our names, and which format they make."""
 
 import difflib
+import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -28,6 +29,8 @@ SYNONYMS = {
 _QUESTIONS = ("prompt", "question", "query", "problem", "instruction", "input")
 _ANSWERS = ("completion", "answer", "answers", "response", "solution", "output", "label", "target")
 _FALSE = ("false", "0", "0.0")
+# Some data sets say in a "reasoning" column whether, or how hard, the model thought.
+_SWITCHES = ("true", "false", "on", "off", "yes", "no", "0", "1", "none", "low", "medium", "high")
 
 
 def checked(columns: Any, setting: str) -> dict[str, str]:
@@ -49,6 +52,11 @@ def checked(columns: Any, setting: str) -> dict[str, str]:
     return result
 
 
+def as_overrides(**columns: str) -> str:
+    """A `columns` setting that can be pasted into a shell."""
+    return " ".join(f"data.columns.{ours}={shlex.quote(theirs)}" for ours, theirs in columns.items())
+
+
 def header_names(columns: Mapping[str, str]) -> frozenset[str]:
     """Names that show a line of a table to be its header."""
     return frozenset((*OURS, *SYNONYMS, *_QUESTIONS, *_ANSWERS, *map(key_of, columns.values())))
@@ -67,6 +75,8 @@ class Row:
         taken = set(self._theirs.values())
         for key in self._fields:
             ours = SYNONYMS.get(key, key)
+            if key == "reasoning" and key_of(self._fields[key]) in _SWITCHES:
+                continue
             if key not in taken and ours in OURS and (ours == key or ours not in self._fields):
                 self._theirs.setdefault(ours, key)
         self._refuse_preferences(taken)
@@ -97,7 +107,7 @@ class Row:
         if len(self._fields) == 1:
             return []
         chat = self.format not in ("text", "tokenised")
-        used = {self.name(ours) for ours in (*FORMATS[self.format], *(BESIDE_CHATS if chat else ()))}
+        used = {self._theirs.get(ours) for ours in (*FORMATS[self.format], *(BESIDE_CHATS if chat else ()))}
         return [key for key, value in self._fields.items() if key not in used and not is_blank(value)]
 
     def _refuse_preferences(self, taken: set[str]) -> None:
@@ -105,7 +115,7 @@ class Row:
             raise Refused(
                 'this is preference data ("chosen" and "rejected"), for DPO and the like; this trainer does '
                 "supervised fine-tuning. To learn the chosen answers alone, set "
-                "data.columns={completion: chosen}, or {messages: chosen} if it holds whole chats."
+                "data.columns.completion=chosen, or data.columns.messages=chosen if it holds whole chats."
             )
         verdicts = {key: key_of(self._fields[key]) for key in {"kto_tag", "label"} - taken if key in self._fields}
         has_answer = not self._theirs.keys().isdisjoint(("completion", "messages", "conversations", "output"))
@@ -153,11 +163,13 @@ class Row:
             near = difflib.get_close_matches(self.name(missing), keys, n=1)
             return f' Did you mean "{near[0]}" in data.columns?' if near else " Check data.columns."
         question, answer = _first(_QUESTIONS, keys), _first(_ANSWERS, keys)
+        if answer and "instruction" in keys and (extra := _first(("input", "context"), keys)):
+            return f" Set {as_overrides(input=extra, output=answer)}."
         if question and answer:
-            return f" Set data.columns={{prompt: {question}, completion: {answer}}}."
+            return f" Set {as_overrides(prompt=question, completion=answer)}."
         for ours in [missing] if missing else [names[0] for names in FORMATS.values()]:
             if near := difflib.get_close_matches(ours, [key for key in keys if key not in OURS], n=1, cutoff=0.75):
-                return f' If "{near[0]}" means "{ours}", set data.columns={{{ours}: {near[0]}}}.'
+                return f' If "{near[0]}" means "{ours}", set {as_overrides(**{ours: near[0]})}.'
         return " Name them in data.columns: {prompt: ..., completion: ...}, {messages: ...} or {text: ...}."
 
 

@@ -167,6 +167,8 @@ class Encoder:
                 if any(text.endswith(stop, 0, own[-1][1]) for at, own in spans.items() if chat.turns[at].learn):
                     findings.facts.add(f"stop:{number}")
             findings.facts.update(f"left out:{what}" for what in labelled.left_out)
+            if not self._labeller.template.writes_names and any(t.name and t.role != "tool" for t in chat.turns):
+                findings.facts.add("left out:the names of speakers")
             findings.facts.update(f"role:{turn.role}" for turn in chat.turns if turn.role not in ROLES)
             if self._labeller.template.warning:
                 findings.facts.add(f"warning:{self._labeller.template.warning}")

@@ -4,13 +4,17 @@ import re
 from typing import Any
 
 from .attachments import attach, refuse_clip
-from .columns import Row
+from .columns import Row, as_overrides
 from .conversation import Conversation, Document, Tokenised, Turn
-from .messages import add_content, link_calls, read_tools, read_turns
+from .messages import ROLES, add_content, link_calls, read_tools, read_turns
 from .types import IGNORE, BadRow
 from .values import PRINTED, as_text, check_nesting, is_blank, key_of, kind_of, structured
 
-_MESSAGES_IN_A_CELL = re.compile(r'\[\s*\{\s*"(role|content)"\s*:.*\}\s*\]\Z', re.DOTALL)
+_MESSAGES_IN_A_CELL = re.compile(
+    rf'\s*\[(?=.*?"(?:role|from)"\s*:\s*"(?P<first>{"|".join(ROLES)})")'
+    r'\s*\{\s*"(?:role|from|content|value)"\s*:.*\}\s*\]\s*\Z',
+    re.DOTALL | re.IGNORECASE,
+)
 _PRINTED_MESSAGES = re.compile(r"""(?=\[?\{'\w+': ).*?'(role|from)': '(system|user|assistant|human|gpt)'""", re.DOTALL)
 
 
@@ -65,7 +69,11 @@ def _add_columns(conversation: Conversation, row: Row, system: str | None) -> No
         turns.insert(0, Turn("system", [text]))
         conversation.answers_from += 1
     if reasoning := _optional_text(row, "reasoning"):
-        turns[-1].reasoning = turns[-1].reasoning or reasoning
+        thought = turns[-1].reasoning or turns[-1].text.rpartition("</think>")[0]
+        if not thought:
+            turns[-1].reasoning = reasoning
+        elif reasoning.strip() not in thought:
+            raise BadRow(f'"{row.name("reasoning")}" and the last message give two different reasonings. Keep one.')
     if not is_blank(tools := row.get("tools")):
         conversation.tools = read_tools(tools)
     if not is_blank(options := row.get("chat_template_kwargs")):
@@ -98,8 +106,12 @@ def _pair(row: Row) -> Conversation:
         )
     if isinstance(prompt, str) and _MESSAGES_IN_A_CELL.match(prompt):
         prompt = _unboxed(structured(prompt, f'"{row.name("prompt")}"'))
-        if isinstance(completion, str) and _MESSAGES_IN_A_CELL.match(completion):
-            completion = _unboxed(structured(completion, f'"{row.name("completion")}"'))
+    if isinstance(completion, str) and (cell := _MESSAGES_IN_A_CELL.match(completion)):
+        messages = structured(completion, f'"{row.name("completion")}"')
+        answers_it = _are_messages(prompt) or ROLES.get(cell["first"].lower()) in ("assistant", "call")
+        # Otherwise the task is to write a dialogue as JSON.
+        if answers_it or any(isinstance(one, dict) and prompt in one.values() for one in messages):
+            completion = messages
     references: tuple[str, ...] = ()
     if _are_messages(prompt):
         before = read_turns(prompt, row.name("prompt"))
@@ -128,7 +140,7 @@ def _without_repeat(before: list[Turn], after: list[Turn], row: Row) -> tuple[li
     if at is None or (system and after[0].role == "system" and given[0][1] != system[0].text.strip()):
         raise BadRow(
             f'"{row.name("completion")}" is a whole chat, and "{row.name("prompt")}" is not part of it. '
-            f"To learn the chat alone, set data.columns={{messages: {row.name('completion')}}}."
+            f"To learn the chat alone, set {as_overrides(messages=row.name('completion'))}."
         )
     end = at + len(asked)
     asked = asked if Conversation(asked).attachments else after[at:end]

@@ -14,6 +14,7 @@ from .values import (
     check_nesting,
     excerpt,
     fields_of,
+    first_filled,
     first_of,
     is_blank,
     kind_of,
@@ -37,8 +38,9 @@ _MEDIA_PARTS: dict[str, MediaKind] = {
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_KEYS: dict[str, MediaKind] = {"videos": "video", "video": "video", "images": "image", "image": "image"}
 _WEIGHTS = ("weight", "loss_weight", "train", "training", "loss")
+_CONTENTS = ("content", "value", "text")
 _KEYS = {
-    *("role", "from", "content", "value", "text", "name", "tool_call_id", "tool_calls", "function_call"),
+    *("role", "from", *_CONTENTS, "name", "tool_call_id", "tool_calls", "function_call"),
     *("reasoning_content", "reasoning", "thinking", *_MEDIA_KEYS, *_WEIGHTS),
 }
 # Other trainers choose labels with these, and don't agree on what they mean.
@@ -71,7 +73,9 @@ def read_turns(value: Any, column: str) -> list[Turn]:
 def _turn(message: Any, what: str) -> Turn:
     fields = fields_of(message, what)
     turn = Turn(_role(fields, what), [], learn=_is_learned(fields, what))
-    content = first_of(fields, "content", "value", "text")
+    content = first_of(fields, *_CONTENTS)
+    if is_blank(content) and (filled := first_filled(fields, *_CONTENTS)) is not None:
+        content = filled
     if turn.role == "call" and content is not None:
         if isinstance(content, str) and (thought := _THOUGHT.match(content)):
             turn.reasoning, content = thought[1].strip(), content[thought.end() :]
@@ -90,9 +94,9 @@ def _turn(message: Any, what: str) -> Turn:
 
 
 def _add_extras(turn: Turn, fields: dict[str, Any], what: str) -> None:
-    if not is_blank(calls := first_of(fields, "tool_calls", "function_call")):
+    if not is_blank(calls := first_filled(fields, "tool_calls", "function_call")):
         turn.calls += _calls(calls, what)
-    if not is_blank(reasoning := first_of(fields, "reasoning_content", "reasoning", "thinking")):
+    if not is_blank(reasoning := first_filled(fields, "reasoning_content", "reasoning", "thinking")):
         turn.reasoning = as_text(reasoning, f"the reasoning of {what}")
     if not is_blank(name := fields.get("name")):
         turn.name = as_text(name, f"the name of {what}")
@@ -186,7 +190,9 @@ def _add_part(turn: Turn, part: dict[str, Any], what: str) -> None:
             "reasoning, tool_call."
         )
     else:
-        raise BadRow(f'{what} has an object with no "type" as content. To learn JSON, give it as a string.')
+        by_columns = bool(part) and all(key.isdecimal() for key in part)
+        remedy = 'Save a data frame with orient="records"' if by_columns else "To learn JSON, give it as a string"
+        raise BadRow(f'{what} has an object with no "type" as content. {remedy}.')
 
 
 def _calls(value: Any, what: str) -> list[Call]:
@@ -250,7 +256,8 @@ def link_calls(turns: list[Turn]) -> None:
                 count += 1
                 call.id = call.id or f"call{count:05d}"  # Mistral's templates want nine characters.
         elif turn.role == "tool":
-            answered = next((call for call in waiting if turn.call_id in (None, call.id)), None)
-            if answered is not None:
+            possible = [call for call in waiting if turn.call_id in (None, call.id)]
+            if possible:
+                answered = next((call for call in possible if call.name == turn.name), possible[0])
                 waiting.remove(answered)
                 turn.call_id, turn.name = answered.id, turn.name or answered.name

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import xxhash
 
 from ..errors import UserError
@@ -167,11 +168,20 @@ class DatasetRows(PythonRows):
             yield RawRow(0, index, row)
 
 
+def _unpacked(value: Any, *, inside: bool = False) -> Any:
+    """A data frame that came from Arrow has arrays for lists, and the objects in them keep Arrow's nulls."""
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return [_unpacked(item, inside=True) for item in value]
+    if inside and isinstance(value, dict):
+        return {key: _unpacked(item, inside=True) for key, item in value.items() if item is not None}
+    return value.tolist() if inside and isinstance(value, np.ndarray) and value.ndim == 1 else value
+
+
 def from_python(rows: Any, name: str, columns: dict[str, str]) -> Origin:
     if (datasets := sys.modules.get("datasets")) and isinstance(rows, datasets.Dataset):
         return DatasetRows(name, columns, rows)
     if (pandas := sys.modules.get("pandas")) and isinstance(rows, pandas.DataFrame):
-        rows = rows.to_dict("records")
+        rows = [{name: _unpacked(cell) for name, cell in row.items()} for row in rows.to_dict("records")]
     if isinstance(rows, Mapping):
         raise UserError(f"{name} has the keys {list(rows)[:10]}, not rows. Pass one split, or a list of dicts.")
     if isinstance(rows, (str, Path)):

@@ -166,7 +166,7 @@ class _Finder:
         is_media_folder = any(path.stem == "metadata" for path in paths)
         if is_media_folder or self.spec.keys() & {"name", "data_files", "data_dir"}:
             return self._loaded(str(folder))
-        paths = [path for path in paths if kind_of_file(path) != "text"] or paths
+        paths = [path for path in paths if kind_of_file(path) not in ("text", "txt")] or paths
         if not paths:
             raise UserError(f"{self.setting}: the folder {folder} has no JSON, CSV, Parquet, Arrow or text files.")
         return self._files(self._of_split(paths, folder))

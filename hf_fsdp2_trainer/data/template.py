@@ -19,6 +19,7 @@ TODAY = datetime.datetime(2024, 7, 26)
 Message = dict[str, Any]
 _RESERVED = {"messages", "tools", "conversations", "chat_template", "add_generation_prompt", "documents"}
 _RESERVED |= {"continue_final_message", "return_assistant_tokens_mask"}
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _TOOL = {
     "type": "function",
     "function": {
@@ -70,6 +71,7 @@ class Template:
         self._added = any_of(token for token in added if token.strip())
         self._as_parts = False
         self._arguments_as_text = False
+        self._reasoning_key = _REASONING_KEYS[0]
         self.header = ""
         """What opens an assistant's turn after a user's, where that is known."""
         self._ignores_prompt = False
@@ -90,6 +92,7 @@ class Template:
         self._study_calls()
         self._study_reasoning()
         self.stop = any_of(self.stops)
+        self.writes_names = self._writes("Nx1", [Turn("user", ["Qx1"], name="Nx1"), Turn("assistant", ["Ax1"])])
 
     def messages(self, turns: list[Turn], rewrite: Callable[[int, str, str], str] | None = None) -> list[Message]:
         """`rewrite(turn's index, kind, text)` can change each text on its way."""
@@ -98,7 +101,7 @@ class Template:
         for index, turn in enumerate(turns):
             message: Message = {"role": turn.role}
             if turn.reasoning:
-                message["reasoning_content"] = change(index, "reasoning", turn.reasoning)
+                message[self._reasoning_key] = change(index, "reasoning", turn.reasoning)
             if self._as_parts or any(isinstance(part, Attachment) for part in turn.parts):
                 message["content"] = [
                     {"type": "text", "text": change(index, "text", part)}
@@ -151,6 +154,12 @@ class Template:
     def _sample(self, turns: list[Turn], *, prompt: bool = False) -> str:
         tools = [_TOOL] if any(turn.calls for turn in turns) else []
         return self.render(self.messages(turns), Conversation(turns, tools), prompt=prompt)
+
+    def _writes(self, word: str, turns: list[Turn]) -> bool:
+        try:
+            return word in self._sample(turns)
+        except BadRow:
+            return False
 
     def _study_turns(self) -> None:
         words = ["Qx1", "Ax1", "Qx2", "Ax2"]
@@ -240,10 +249,16 @@ class Template:
 
     def _study_reasoning(self) -> None:
         asked = [Turn("user", ["Qx1"])]
+        thought_out = [*asked, Turn("assistant", ["Ax1"], reasoning="Tx1")]
+        for self._reasoning_key in _REASONING_KEYS:
+            if self._writes("Tx1", thought_out):
+                break
+        else:
+            self._reasoning_key = _REASONING_KEYS[0]
         try:
             prompt = self._sample(asked, prompt=True)
             plain = self._sample([*asked, Turn("assistant", ["Ax1"])])
-            reasoned = self._sample([*asked, Turn("assistant", ["Ax1"], reasoning="Tx1")])
+            reasoned = self._sample(thought_out)
         except BadRow:
             return
         found = [plain[len(prompt) :].partition("Ax1")[0]] if plain.startswith(prompt) else []

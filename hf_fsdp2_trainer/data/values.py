@@ -18,7 +18,10 @@ MAX_TURNS = 10_000
 
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters."
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels."
-PRINTED = "This is how Python prints a list, as `to_csv` does. Save the data with `to_json` or `to_parquet`."
+PRINTED = (
+    "This is how Python prints a list, as `to_csv` does. "
+    'Save the data with `to_parquet`, or `to_json(orient="records", lines=True)`.'
+)
 
 
 class Spelled(float):
@@ -125,6 +128,10 @@ def first_of(fields: dict[str, Any], *keys: str) -> Any:
         if key in fields:
             return fields[key]
     return None
+
+
+def first_filled(fields: dict[str, Any], *keys: str) -> Any:
+    return next((fields[key] for key in keys if not is_blank(fields.get(key))), None)
 
 
 def as_text(value: Any, what: str) -> str:

@@ -1,10 +1,18 @@
 import json
+import re
+import shlex
+import shutil
 
 import pytest
+from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.utils import filter_repo_objects
+from transformers import AutoModelForCausalLM
 
-from hf_fsdp2_trainer.commands import inspect, prepare
+from hf_fsdp2_trainer.checkpoint import weights
+from hf_fsdp2_trainer.commands import inspect, prepare, recipes
 from hf_fsdp2_trainer.data import workers
 from hf_fsdp2_trainer.errors import UserError
+from hf_fsdp2_trainer.models import hub
 from hf_fsdp2_trainer.recipe import load_recipe
 from tests.data.support import TOKENIZER, assistant, user
 from tests.tiny import chats, save_model, write_jsonl
@@ -83,3 +91,61 @@ def test_prepare_fills_the_cache_and_inspect_needs_no_weights(tmp_path, monkeypa
 def test_an_example_over_the_micro_batch_fails_as_training_would(command, model, tmp_path):
     with pytest.raises(UserError, match="micro_batch_tokens allows 8 in a forward pass"):
         command.run(recipe(tmp_path, model, chats(2), "data.micro_batch_tokens=8"))
+
+
+def test_prepare_downloads_one_copy_of_the_weights(model, tmp_path, monkeypatch):
+    remote, local = shutil.copytree(model, tmp_path / "remote"), tmp_path / "commit"
+    (remote / "model.safetensors").unlink()
+    AutoModelForCausalLM.from_pretrained(model).save_pretrained(remote, max_shard_size="50KB")
+    needed = sorted(path.name for path in remote.iterdir())
+    assert "model.safetensors.index.json" in needed
+    spare = ["pytorch_model.bin", "consolidated.safetensors", "original/params.json", "onnx/config.json"]
+
+    def download(name, revision, **patterns):
+        local.mkdir(exist_ok=True)
+        for file in filter_repo_objects([*needed, *spare], **patterns):
+            assert file in needed
+            shutil.copy(remote / file, local)
+        return local
+
+    def download_one(name, file, revision):
+        if file not in (*needed, *spare):
+            raise EntryNotFoundError(file)
+        return download(name, revision, allow_patterns=[file]) / file
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    monkeypatch.setattr(weights, "snapshot_download", download)
+    monkeypatch.setattr(weights, "hf_hub_download", download_one)
+    assert prepare.run(recipe(tmp_path, "owner/model", chats(2))) == 0
+    assert sorted(path.name for path in local.iterdir()) == needed
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "Add\n1 2", "answer": "3"},
+        {"instruction": "Add", "context": "1 2", "response": "3"},
+        {"instruction": "Add", "input": "1 2", "response": "3"},
+        {"prompt": "Add\n1 2", "completion 1": "3"},
+    ],
+)
+def test_advice_on_columns_can_be_pasted_into_a_shell(row, model, tmp_path, capsys):
+    with pytest.raises(UserError) as caught:
+        inspect.run(recipe(tmp_path, model, [row]), json=True)
+    advice = re.search(r"[Ss]et (data.columns.*)\.\n", str(caught.value))[1]
+    inspect.run(recipe(tmp_path, model, [row], *shlex.split(advice)))
+    assert "Add\n1 2<|im_end|>\n<|im_start|>assistant\n⟦3<|im_end|>⟧" in capsys.readouterr().out
+
+
+def test_inspect_reads_training_values_as_training_does(model, tmp_path, capsys):
+    spelled = ['training.num_train_epochs="2"', 'training.seed="1"', "training.dataloader_drop_last=no"]
+    inspect.run(recipe(tmp_path, model, chats(10), "data.eval=0.1", "data.batch_size=4", *spelled))
+    assert "Steps: 6 of 4 examples" in capsys.readouterr().out
+
+
+def test_a_copy_of_a_bundled_recipe_finds_its_data(model, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    recipes.run("quickstart")
+    (tmp_path / "mine.yaml").write_text(capsys.readouterr().out)
+    inspect.run(load_recipe("mine.yaml", [f"model.name={model}"]), limit=1)
+    assert "You take orders." in capsys.readouterr().out

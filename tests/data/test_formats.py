@@ -1,6 +1,8 @@
+import bz2
 import csv
 import gzip
 import json
+import lzma
 
 import datasets
 import pandas
@@ -83,6 +85,8 @@ CONTAINERS = {
     "a.jsonl": lambda path, rows: path.write_bytes(as_lines(rows)),
     "a.json": lambda path, rows: path.write_text(json.dumps(rows, indent=2)),
     "a.jsonl.gz": lambda path, rows: path.write_bytes(gzip.compress(as_lines(rows))),
+    "a.jsonl.bz2": lambda path, rows: path.write_bytes(bz2.compress(as_lines(rows))),
+    "a.jsonl.xz": lambda path, rows: path.write_bytes(lzma.compress(as_lines(rows))),
     "a.jsonl.zst": lambda path, rows: path.write_bytes(b"".join(zstandard.compress(as_lines([r])) for r in rows)),
     "a.parquet": lambda path, rows: pq.write_table(pa.Table.from_pylist(rows), path),
     "a.arrow": lambda path, rows: pa.feather.write_feather(pa.Table.from_pylist(rows), path),
@@ -102,7 +106,8 @@ def test_every_format_in_every_container_gives_the_same(name, tmp_path):
         prepared = prepare(tmp_path / file)
         assert tokens_of(prepared.train) == tokens_of(expected), file
         assert (prepared.train.fingerprint, prepared.notes) == (expected.fingerprint, []), file
-    for given in (iter(rows), datasets.Dataset.from_list(rows), pandas.DataFrame(rows)):
+    table = datasets.Dataset.from_list(rows)
+    for given in (iter(rows), table, pandas.DataFrame(rows), table.to_pandas()):
         assert tokens_of(prepare_data(DataConfig(), TOKENIZER, train_rows=given).train) == tokens_of(expected)
 
 
@@ -133,7 +138,11 @@ def test_tool_calls_in_every_spelling(tmp_path):
     assert learned(prepare(tmp_path / "nulls.parquet", tokenizer).train[1], tokenizer) == learned(
         expected[1], tokenizer
     )
+    frame = pandas.read_parquet(tmp_path / "nulls.parquet")
+    first, second = prepare_data(DataConfig(), tokenizer, train_rows=frame).train
+    assert learned(first, tokenizer) == learned(expected[0], tokenizer) and "null" not in text_of(second, tokenizer)
     for spelling in (
+        rows(lambda name, arguments: assistant(None, tool_calls=[], function_call=call(arguments, name)["function"])),
         rows(lambda name, arguments: assistant("", tool_calls=[call(json.dumps(arguments), name)])),
         rows(lambda name, arguments: assistant(None, function_call=call(arguments, name)["function"])),
         rows(lambda name, arguments: assistant([{"type": "tool_call", "value": flat(name, arguments)}])),
@@ -213,9 +222,12 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("row", "words"),
     [
-        ({"question": "Q", "answer": "A"}, "data.columns={prompt: question, completion: answer}"),
-        ({"mesages": [user("Q")]}, "data.columns={messages: mesages}"),
-        ({"prompt": "Q", "completon": "A"}, "data.columns={completion: completon}"),
+        ({"question": "Q", "answer": "A"}, "data.columns.prompt=question data.columns.completion=answer"),
+        ({"mesages": [user("Q")]}, "data.columns.messages=mesages"),
+        ({"prompt": "Q", "completon": "A"}, "data.columns.completion=completon"),
+        ({"prompt": {"0": "Q"}, "completion": {"0": "A"}}, 'orient="records"'),
+        ({"messages": [user("Q"), assistant("<think>R</think>A")], "reasoning": "X"}, "two different reasonings"),
+        ({"messages": [user("Q"), assistant("A", thinking="R")], "reasoning": "X"}, "two different reasonings"),
         ({"a": 1, "b": 2}, 'the columns "a", "b"'),
         ({"prompt": "Q", "completion": None}, '"completion" is empty'),
         ({"prompt": "Q", "completion": " "}, "is empty"),

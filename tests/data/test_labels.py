@@ -35,6 +35,7 @@ from tests.tiny import CHAT_TEMPLATE, byte_tokenizer
 TWO_TURNS = [user("Q1"), assistant("A1"), user("Q2"), assistant("A2")]
 OSLO, ROME = call({"city": "Oslo"}), call({"city": "Rome"})
 CHATS = {
+    "one turn": {"messages": TWO_TURNS[:2]},
     "turns": {"messages": TWO_TURNS},
     "system": {"messages": TWO_TURNS, "system": "S1"},
     "reasoning": {"messages": [*TWO_TURNS[:3], assistant("A2", reasoning="R2")]},
@@ -54,6 +55,13 @@ CHATS = {
 }
 VARIABLES = {"bos_token": "<s>", "eos_token": "</s>"}
 PLAIN = sorted(path.stem for path in TRL_TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))
+# As docs/data.md lists them.
+REJECTED = {
+    **{name: {"result", "parallel"} for name in ("cohere", "cohere2", "gemma3", "llava_next", "mistral")},
+    **{name: {"system", "result", "parallel"} for name in ("gemma", "mistral_v3")},
+    **{name: {"parallel"} for name in ("llama3_1", "llama3_2")},
+    "mistral_v2": {"call", "result", "parallel"},
+}
 
 
 def comparable(spans):
@@ -66,6 +74,9 @@ def comparable(spans):
 def test_real_templates_are_labelled_as_their_training_twins_are(name):
     source = (TRL_TEMPLATES / f"{name}.jinja").read_text()
     twin = TRL_TEMPLATES / f"{name}_training.jinja"
+    if not twin.exists():  # a later version may share the twin of the first
+        twin = TRL_TEMPLATES / f"{re.sub(r'_v[0-9]+$', '', name)}_training.jinja"
+    rejected, compared = set(), set()
     template = Template(source, VARIABLES, control_tokens(source))
     assert template.warning is None
     for case, row in CHATS.items():
@@ -73,7 +84,8 @@ def test_real_templates_are_labelled_as_their_training_twins_are(name):
         try:
             labelled = Labeller(template).label(chat)
         except BadRow as bad:
-            assert case != "turns" and "template rejects" in str(bad), case
+            assert "template rejects" in str(bad), case
+            rejected.add(case)
             continue
         assert QuickLabeller(template).label(chat) == labelled, case
         ours = [labelled.text[start:end] for spans in labelled.spans.values() for start, end in spans]
@@ -92,6 +104,10 @@ def test_real_templates_are_labelled_as_their_training_twins_are(name):
         thinking_is_off = case == "reasoning" and name in ("laguna", "laguna_v2")
         if text.rstrip() == labelled.text.rstrip() and not thinking_is_off:
             assert comparable(ours) == comparable(text[start:end] for start, end in spans), case
+            compared.add(case)
+    assert rejected == REJECTED.get(name, set())
+    if name in ("qwen2_5", "llama3_1", "gptoss", "glm4moe"):  # their twins write every chat alike
+        assert compared == CHATS.keys() - rejected
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_training", "llama3_1", "gptoss", "mistral", "phi3", "gemma3"])
@@ -280,13 +296,26 @@ def test_labels_decode_to_exactly_the_assistants_text(exchanges):
         assert example.input_ids.tolist().count(TOKENIZER.convert_tokens_to_ids(token)) == len(messages)
 
 
-CALLERS = {name: tokenizer_for(name) for name in ("llama3_1", "qwen2_5")}
+REAL = {name: tokenizer_for(name) for name in ("llama3_1", "qwen2_5", "qwen3")}
+TRIMMED = TEXT.map(str.strip).filter(bool)
+
+
+@given(st.sampled_from(sorted(REAL)), TEXT, st.lists(st.tuples(TEXT, TRIMMED), min_size=1, max_size=3), TRIMMED)
+def test_labels_decode_back_with_real_templates(name, system, exchanges, thought):
+    tokenizer, end = REAL[name], "<|eot_id|>" if name == "llama3_1" else "<|im_end|>"
+    messages = [turn for question, answer in exchanges for turn in (user(question), assistant(answer))]
+    messages[-1]["reasoning_content"] = thought
+    (example,) = prepare([{"messages": messages, "system": system, "tools": [WEATHER]}], tokenizer).train
+    expected = [answer + end for _, answer in exchanges]
+    if name == "qwen3":
+        expected[-1] = f"<think>\n{thought}\n</think>\n\n{expected[-1]}"
+    assert learned(example, tokenizer) == expected
 
 
 @settings(max_examples=100)
-@given(st.sampled_from(sorted(CALLERS)), st.dictionaries(TEXT, VALUES, max_size=4), st.booleans())
+@given(st.sampled_from(sorted(REAL)), st.dictionaries(TEXT, VALUES, max_size=4), st.booleans())
 def test_tool_calls_parse_back(name, arguments, as_string):
-    tokenizer = CALLERS[name]
+    tokenizer = REAL[name]
     called = call(json.dumps(arguments) if as_string else arguments)
     row = {"messages": [user("Q"), assistant(None, tool_calls=[called]), result("T"), assistant("A")]}
     (example,) = prepare([row | {"tools": [WEATHER]}], tokenizer).train

@@ -6,14 +6,18 @@ import datasets
 import pytest
 from transformers.utils import chat_template_utils
 
+from hf_fsdp2_trainer.data.columns import Row
 from hf_fsdp2_trainer.data.config import DataConfig
+from hf_fsdp2_trainer.data.formats import read_row
 from hf_fsdp2_trainer.data.prepare import prepare_data
 from tests.data.support import (
     TOKENIZER,
     assistant,
+    call,
     learned,
     prepare,
     refusal,
+    result,
     text_of,
     tokenizer_for,
     tokens_of,
@@ -99,7 +103,7 @@ def test_unknown_keys_of_a_message_are_named():
 )
 def test_messages_as_python_prints_them_are_refused(row, tmp_path):
     datasets.Dataset.from_list([row]).to_csv(tmp_path / "a.csv")
-    assert "`to_json` or `to_parquet`" in refusal(tmp_path / "a.csv")
+    assert "`to_parquet`, or `to_json(orient=" in refusal(tmp_path / "a.csv")
 
 
 @pytest.mark.parametrize(
@@ -143,3 +147,58 @@ def test_a_stray_quote_in_a_tsv_swallows_no_rows(tmp_path):
 def test_unicode_with_no_byte_order_mark(text, encoding, tmp_path):
     (tmp_path / "a.txt").write_bytes(text.encode(encoding))
     assert text_of(prepare(tmp_path / "a.txt").train[0]) == text + "<|im_end|>"
+
+
+@pytest.mark.parametrize("switch", ["off", "High", False])
+def test_a_reasoning_switch_is_not_a_thought(switch):
+    tokenizer = tokenizer_for("qwen3")
+    prepared = prepare([{"prompt": "Q", "completion": "A", "reasoning": switch}], tokenizer)
+    assert learned(prepared.train[0], tokenizer) == ["<think>\n\n</think>\n\nA<|im_end|>"]
+    assert prepared.notes == ["train_dataset: columns that are not used: reasoning."]
+
+
+@pytest.mark.parametrize("name", ["gptoss", "lfm2_2_5"])
+def test_reasoning_reaches_a_template_that_calls_it_thinking(name):
+    tokenizer = tokenizer_for(name)
+    prepared = prepare([{"messages": [user("Q"), assistant("A1", reasoning_content="R1")]}], tokenizer)
+    theirs = tokenizer.apply_chat_template([user("Q"), assistant("A1", thinking="R1")], tokenize=False)
+    (written,) = learned(prepared.train[0], tokenizer)
+    assert "R1" in written and theirs.rstrip().endswith(written) and not prepared.notes
+
+
+@pytest.mark.parametrize(
+    "text", ['[{"role": "user", "content": "Hi"}]', '[{"from": "Oslo", "value": 3}]', '[{"role": "cook"}]']
+)
+def test_an_answer_may_be_json(text):
+    assert answers(prepare([{"prompt": "Write JSON", "completion": text}]).train) == [text]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    ("text", "suffix"),
+    [("Prompt\tCompletion\nQ\tA\n", ".csv"), ('{"id": 1, "prompt": "Q", "completion": "A"}', ".jsonl")],
+)
+def test_rows_in_a_txt_file_are_not_a_document(text, suffix, encoding, tmp_path):
+    (path := tmp_path / "a.txt").write_text(text, encoding)
+    assert f"ends in {suffix}" in refusal(path)
+    assert text_of(prepare({"path": "text", "data_files": str(path)}).train[0]).startswith(text)
+    assert answers(prepare(path.rename(path.with_suffix(suffix))).train) == ["A"]
+
+
+def test_an_empty_key_does_not_hide_its_synonym():
+    chat = [{"role": "user", "content": "", "value": "Q"}, assistant("A")]
+    assert tokens_of(prepare([{"messages": chat}]).train) == tokens_of(
+        prepare([{"prompt": "Q", "completion": "A"}]).train
+    )
+
+
+def test_named_results_answer_the_call_of_that_name():
+    calls = assistant("", tool_calls=[call({}, "a"), call({}, "b")])
+    row = {"messages": [user("Q"), calls, result("B") | {"name": "b"}, result("A") | {"name": "a"}]}
+    _, asked, *results = read_row(Row(row, {}), system=None, sees=False).turns
+    assert {turn.name: turn.call_id for turn in results} == {one.name: one.id for one in asked.calls}
+
+
+def test_names_that_the_template_ignores_are_counted():
+    (note,) = prepare([{"messages": [user("Q") | {"name": "Ann"}, assistant("A")]}]).notes
+    assert "leaves out the names of speakers in 1 row" in note

@@ -1,6 +1,7 @@
 """The tuned path against the unsharded model."""
 
 import json
+import time
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback, TrainingArguments
 
 from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ModelConfig, ShardingConfig
+from hf_fsdp2_trainer.data.loader import Steps
 from tests import reference, tiny
 from tests.ranks import run_ranks
 
@@ -228,3 +230,11 @@ def test_an_idle_batch_draws_a_warning_and_a_profile_is_written(llama, tmp_path,
     run_ranks(2, work)
     assert "keeps 2 ranks only 50% busy" in capfd.readouterr().err
     assert (tmp_path / "profile.json.gz").stat().st_size > 1000
+
+
+def test_the_log_has_the_slowest_ranks_wait_for_data(llama, tmp_path, monkeypatch):
+    make = Steps.__getitem__
+    monkeypatch.setattr(Steps, "__getitem__", lambda steps, key: time.sleep(0.2 * steps.rank) or make(steps, key))
+    for line in run(llama, tmp_path, 2)[0]:
+        seconds = line["tokens"] / line["tokens_per_second"]
+        assert 0.2 / seconds <= line["data_wait_share"] < 1

@@ -9,7 +9,7 @@ from typing import Any
 import zstandard
 
 from ...errors import UserError
-from .text import COMPRESSIONS, read_text
+from .text import COMPRESSIONS, read_text, refuse_rows
 
 KINDS = {
     ".json": "json",
@@ -22,7 +22,7 @@ KINDS = {
     ".pq": "parquet",
     ".arrow": "arrow",
     ".feather": "arrow",
-    ".txt": "text",
+    ".txt": "txt",
     ".text": "text",
     ".md": "text",
 }
@@ -51,7 +51,9 @@ def read_file(
             from .csv_rows import read_csv
 
             yield from read_csv(path, encoding, "," if kind == "csv" else "\t", header_names)
-        elif kind == "text":
+        elif kind in ("text", "txt"):
+            if kind == "txt":
+                refuse_rows(path, encoding, header_names)
             yield from read_text(path, encoding)
         else:
             from .arrow_rows import read_arrow, read_parquet

@@ -128,6 +128,23 @@ def lines_of(file: IO[str]) -> Iterator[str | None]:
             line = file.readline(2**20)
 
 
+def refuse_rows(path: Path, encoding: str | None, column_names: frozenset[str]) -> None:
+    """Spreadsheets and editors save rows under the name `.txt`, and they must not be learned as one document."""
+    with open_text(path, encoding) as file:
+        head = file.read(4096).strip().lower()
+    cells = {cell.strip(' "') for cell in re.split("[,;\t|]", head.partition("\n")[0])}
+    if re.match(r'\[?\s*\{\s*"', head) and column_names & set(re.findall(r'"(\w+)"\s*:', head)):
+        kind, suffix = "JSON rows", ".jsonl"
+    elif len(column_names & cells) > 1:
+        kind, suffix = "a table", ".csv"
+    else:
+        return
+    raise UserError(
+        f"this looks like {kind}, but a .txt file is learned as one document. Give it a name that ends in "
+        f"{suffix}. If it is a document, say so: {{path: text, data_files: FILE}}."
+    )
+
+
 def read_text(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
     """A file is one document. A very long one becomes several, parted at line ends."""
     with open_text(path, encoding) as file:
