@@ -4,8 +4,8 @@
     python benchmarks/speed.py --gsm8k ... --nproc 8 --architecture configs/models/llama-8b --batch-size 128
 
 Each trainer first tries larger and larger micro-batches, the peers both padded and padding-free, until one is
-clearly slower. Then all take turns with their fastest. Every run has the same examples in the same steps, and
-counts only if its losses and gradient norms are ours.
+clearly slower. Then all take turns with their fastest, whose trial is the first round. Every run has the same
+examples in the same steps, and counts only if its losses and gradient norms are ours.
 """
 
 import argparse
@@ -34,6 +34,7 @@ from hf_fsdp2_trainer import runtime
 from tests.ranks import Ranks
 
 PEERS = {"Trainer": contestants.stock, "SFTTrainer": contestants.sft}
+MODES = ["padded", "flat"]
 CLEARLY_SLOWER = 1.05
 CPU_TOLERANCES = {"loss": 1e-4, "grad_norm": 1e-3}
 GPU_TOLERANCES = {"loss": 2e-3, "grad_norm": 3e-2}
@@ -46,12 +47,12 @@ def parse():
     parser.add_argument("--tuning", nargs="+", default=["full", "lora"], choices=["full", "lora"])
     parser.add_argument("--recompute", nargs="+", default=["off", "on"], choices=["off", "on"])
     parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=list(PEERS))
-    parser.add_argument("--bare", action="store_true", help="also time our arithmetic with no Trainer")
     parser.add_argument("--compile", action="store_true", help="also time us with sharding.compile")
     parser.add_argument("--architecture", help="a config.json's folder: random weights, in place of SmolLM2")
     parser.add_argument("--nproc", type=int, default=2)
     parser.add_argument("--batch-size", nargs="+", type=int, default=[16])
     parser.add_argument("--micro-batches", nargs="+", type=int, default=[1, 2, 4, 8], help="for the peers")
+    parser.add_argument("--modes", nargs="+", default=MODES, choices=MODES, help="for the peers: flat is padding-free")
     parser.add_argument("--micro-batch-tokens", nargs="+", type=int, default=[1024, 2048, 4096], help="for us")
     parser.add_argument("--steps", type=int, help="timed, after one that is not (2 on CPU, 20 on GPUs)")
     parser.add_argument(
@@ -68,6 +69,8 @@ def parse():
         parser.error("pass --gsm8k FILE, or name the other workloads in --work")
     options.gpu = torch.cuda.is_available()
     options.steps = options.steps or (20 if options.gpu else 2)  # loader workers get four steps ahead
+    if "images" in options.work and "padded" not in options.modes:
+        parser.error("the peers can only pad images: add padded to --modes, or leave images out of --work")
     if options.gpu and not is_flash_attn_2_available():
         print("# flash-attn is not installed, so the peers are not at their best", file=sys.stderr)
     if options.runs and options.runs.exists():
@@ -135,6 +138,7 @@ class Race:
         """None if the run fails or its numbers are not those of the first such run, which is ours."""
         short = ("search" if number == "search" else "rounds") in self.options.short_warm_up
         case = self.short if short else self.case
+        number = 0 if number == "search" else number
 
         def work():
             try:
@@ -172,13 +176,11 @@ class Race:
         options, work = self.options, self.case.work
         setting = self.fastest("ours", contestants.ours, [[(size,) for size in options.micro_batch_tokens]])
         entries = {"ours": (contestants.ours, setting, [])}
-        if options.bare:
-            entries["ours, no Trainer"] = (contestants.bare, setting, [])
         if options.compile:
             entries["ours, compiled"] = (contestants.compiled, setting, [])
         sizes = [size for size in options.micro_batches if not work.batch_size % (size * options.nproc)]
-        modes = [False] if work.name == "images" else [False, True]  # neither has a padding-free image collator
-        ladders = [[(size, flat and size > 1) for size in sizes] for flat in modes]
+        modes = ["padded"] if work.name == "images" else options.modes  # neither has a padding-free image collator
+        ladders = [[(size, mode == "flat" and size > 1) for size in sizes] for mode in modes]
         for name in options.peers:
             if best := self.fastest(name, PEERS[name], ladders):
                 entries[name] = (PEERS[name], best, [])
@@ -200,9 +202,10 @@ def report(options, case):
         kind = "tokens" if len(setting) == 1 else "flat" if setting[1] else "padded"
         speeds = [tokens / run["seconds"] for run in runs]
         speed, peak = statistics.median(speeds), max(run["peak"] for run in runs) / 2**30
+        spread = f" ({min(speeds):,.0f} to {max(speeds):,.0f})" * (len(runs) > 1)
         print(
             f"| {label}{', recomputed' * case.recompute} | {name} | {setting[0]} {kind} "
-            f"| {speed:,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f}) "
+            f"| {speed:,.0f}{spread} "
             f"| {peak:.1f} | {speed * flops / tokens / rate:.0%} of {rate / 1e9:,.0f} |",
             flush=True,
         )

@@ -17,7 +17,6 @@ from transformers.distributed import DistributedConfig
 from transformers.utils import is_flash_attn_2_available
 
 from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ShardingConfig, runtime
-from hf_fsdp2_trainer.sharding import gradients
 
 TARGETS = r".*layers\.\d+\.(self_attn|mlp)\.\w+_proj"
 RATE = 1e-5
@@ -59,8 +58,8 @@ def _lora(case):
     return LoraConfig(r=16, target_modules=TARGETS) if case.lora else None
 
 
-def _result(trainer, clock, lines=None):
-    lines = lines or [line for line in trainer.state.log_history if "loss" in line]
+def _result(trainer, clock):
+    lines = [line for line in trainer.state.log_history if "loss" in line]
     return {
         "seconds": clock.times[-1] - clock.times[0],
         **{key: [line[key] for line in lines] for key in ("loss", "grad_norm")},
@@ -91,21 +90,6 @@ def ours(case, tokens, **options):
 
 def compiled(case, tokens):
     return ours(case, tokens, compile=True)
-
-
-def bare(case, tokens):
-    """Our arithmetic with no Trainer around it, on steps that are made beforehand."""
-    clock, lines = Clock(), []
-    trainer = our_trainer(case, tokens, clock)
-    model, optimizer = trainer.model.train(), trainer.create_optimizer()
-    for step in list(trainer.get_train_dataloader()):
-        norm, loss = gradients.norm_and_loss(model, trainer.sharded.mesh, trainer.tuned.runner.train(step))
-        gradients.clip(model, norm, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        lines.append({"loss": loss.item(), "grad_norm": norm.item()})
-        clock.on_step_end()
-    return _result(trainer, clock, lines)
 
 
 def _peer(case, micro_batch, padding_free, config_class, trainer_class, /, **own):
