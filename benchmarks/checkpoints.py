@@ -23,13 +23,14 @@ import torch.distributed as dist
 import transformers
 from peft import LoraConfig
 
-from hf_fsdp2_trainer import FSDP2Trainer, ShardingConfig, ranks, runtime, shard_model
-from hf_fsdp2_trainer.checkpoint import tensors
-from hf_fsdp2_trainer.checkpoint.export import save_result
-from hf_fsdp2_trainer.checkpoint.load import load_pretrained
-from hf_fsdp2_trainer.checkpoint.shards import local
+from hf_fsdp2_trainer import FSDP2Trainer, ShardingConfig, shard_model
 from hf_fsdp2_trainer.commands import export
 from hf_fsdp2_trainer.models.source import Source
+from hf_fsdp2_trainer.runtime import devices, ranks
+from hf_fsdp2_trainer.weights import stored
+from hf_fsdp2_trainer.weights.exporter import save_result
+from hf_fsdp2_trainer.weights.load import load_pretrained
+from hf_fsdp2_trainer.weights.shards import local
 from tests.ranks import Ranks
 from tests.tiny import byte_tokenizer
 
@@ -53,8 +54,8 @@ def write_model(folder, smoke):
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(config)
     noise = (0.02 * torch.randn(max(each.numel() for each in model.parameters()))).bfloat16()
-    weights = {name: tensors.held(noise[: each.numel()].view(each.shape)) for name, each in model.named_parameters()}
-    tensors.write_safetensors(folder / "model.safetensors", weights)
+    weights = {name: stored.held(noise[: each.numel()].view(each.shape)) for name, each in model.named_parameters()}
+    stored.write_safetensors(folder / "model.safetensors", weights)
     config.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return model.num_parameters()
@@ -122,7 +123,7 @@ class Idle(FSDP2Trainer):
                 copy = [each.clone() for each in shards]
             copies.append(ranks.largest([figures["copy s"]])[0])
             del copy
-            runtime.release_memory()  # so that each copy, and the save's, takes new pages
+            devices.release_memory()  # so that each copy, and the save's, takes new pages
         figures["copy s"] = statistics.median(copies)
 
         with measured(figures, "save"):
@@ -137,7 +138,7 @@ class Idle(FSDP2Trainer):
             open(f"{self.args.output_dir}/../plain-{ranks.rank()}", "wb") as file,
         ):
             for each in shards:
-                file.write(tensors.as_bytes(each))
+                file.write(stored.as_bytes(each))
             file.flush()
             os.fsync(file.fileno())
 
@@ -180,7 +181,7 @@ def resume(root):
     with measured(figures, "read"), plain.open("rb", buffering=0) as file:
         memory = torch.empty(plain.stat().st_size, dtype=torch.uint8)
         for part in memory.split(2**28):
-            file.readinto(tensors.as_bytes(part))
+            file.readinto(stored.as_bytes(part))
     del memory, part
     plain.unlink()
 

@@ -29,8 +29,8 @@ import speed_work
 import torch
 import transformers
 
-from hf_fsdp2_trainer import runtime
-from hf_fsdp2_trainer.sharding import gradients
+from hf_fsdp2_trainer.parallel import gradients
+from hf_fsdp2_trainer.runtime import devices
 from tests.ranks import Ranks
 
 NARROW = {"hidden_size": 36, "head_dim": 4, "intermediate_size": 96}
@@ -47,13 +47,13 @@ class BareLoop(transformers.TrainerCallback):
         self.steps = iter(list(trainer.get_train_dataloader()))
 
     def now(self):
-        runtime.synchronize(self.trainer.args.device)
+        devices.synchronize(self.trainer.args.device)
         return time.perf_counter()
 
     def on_step_end(self, *args, **kwargs):
         trainer, start = self.trainer, self.now()
         loss = trainer.tuned.runner.train(next(self.steps))
-        norm, loss = gradients.norm_and_loss(trainer.model, trainer.sharded.mesh, loss)
+        norm, loss = gradients.norm_and_loss(trainer.model, trainer.sharded.layout, loss)
         gradients.clip(trainer.model, norm, trainer.args.max_grad_norm)
         self.optimizer.step()
         self.optimizer.zero_grad()

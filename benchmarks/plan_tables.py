@@ -1,4 +1,4 @@
-"""Rewrites the simulated tables: the recipes in README.md, and the memory levers in docs/memory.md.
+"""Rewrites the simulated tables: the recipes in README.md, and the memory options in docs/memory.md.
 
     python benchmarks/plan_tables.py
 
@@ -8,10 +8,10 @@ Needs no GPU and no network, and takes about two minutes.
 import re
 from pathlib import Path
 
-from hf_fsdp2_trainer.console import size
 from hf_fsdp2_trainer.planning.job import Job
-from hf_fsdp2_trainer.planning.plan import Plan
-from hf_fsdp2_trainer.recipe import load_recipe
+from hf_fsdp2_trainer.planning.planner import Plan
+from hf_fsdp2_trainer.recipe.loading import load_recipe
+from hf_fsdp2_trainer.runtime.console import size
 
 ROOT = Path(__file__).parents[1]
 
@@ -28,10 +28,10 @@ RECIPES = {
     "qwen2-vl-7b-lora": "LoRA, bf16 base",
 }
 
-# Each row is the one before it and one more lever, unless it starts afresh.
+# Each row is the one before it and one more option, unless it starts afresh.
 START = ["hardware.gpus=8", "sharding.activation_checkpointing=none"]
-LEVERS = [
-    ("Mixed precision, AdamW, no recomputation", [], False),
+OPTIONS = [
+    ("Mixed precision, AdamW, no activation checkpointing", [], False),
     ("+ `activation_checkpointing: selective`", ["sharding.activation_checkpointing=selective"], False),
     ("+ `activation_checkpointing: full` (the default)", ["sharding.activation_checkpointing=full"], False),
     ("+ `optim: adamw_torch_8bit`", ["training.optim=adamw_torch_8bit"], False),
@@ -78,9 +78,9 @@ def recipe_table():
     return table(header, rows)
 
 
-def lever_table():
+def option_table():
     rows, overrides = [], START
-    for label, more, afresh in LEVERS:
+    for label, more, afresh in OPTIONS:
         overrides = (START[:1] if afresh else overrides) + more
         one = plan("llama-70b-full", overrides)
         parts = [gib(count) for count in one.breakdown.values()]
@@ -91,5 +91,5 @@ def lever_table():
 
 
 if __name__ == "__main__":
-    rewrite(ROOT / "docs" / "memory.md", "levers", lever_table())
+    rewrite(ROOT / "docs" / "memory.md", "options", option_table())
     rewrite(ROOT / "README.md", "recipes", recipe_table())

@@ -52,8 +52,8 @@ def write_chats(path, rows):
 
 
 def ours(tokenizer, path, cache):
-    from hf_fsdp2_trainer.data.config import DataConfig
-    from hf_fsdp2_trainer.data.prepare import prepare_data
+    from hf_fsdp2_trainer.data.cache.preparation import prepare_data
+    from hf_fsdp2_trainer.recipe.data_config import DataConfig
 
     def work():
         examples = prepare_data(DataConfig(train=path, cache_dir=cache), tokenizer).train
@@ -69,7 +69,7 @@ def trl(tokenizer, path, cache):
     from transformers import AutoModelForCausalLM, LlamaConfig
     from trl import SFTConfig, SFTTrainer
 
-    from hf_fsdp2_trainer.data.workers import cores
+    from hf_fsdp2_trainer.data.cache.workers import cores
 
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     model = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=len(tokenizer), **sizes))

@@ -10,7 +10,7 @@ from dataclasses import replace
 import matplotlib.pyplot as plt
 from plan_tables import ROOT, plan, rewrite, table
 
-from hf_fsdp2_trainer.planning.gpus import GPUS
+from hf_fsdp2_trainer.runtime.gpus import GPUS
 
 EIGHT = ["hardware.gpus=8", "data.batch_size=16"]
 TUNE = [

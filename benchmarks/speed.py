@@ -30,7 +30,7 @@ import torch
 import transformers
 from transformers.utils import is_flash_attn_2_available
 
-from hf_fsdp2_trainer import runtime
+from hf_fsdp2_trainer.runtime import devices
 from tests.ranks import Ranks
 
 PEERS = {"Trainer": contestants.stock, "SFTTrainer": contestants.sft}
@@ -99,13 +99,13 @@ def multiply_rate(options):
     """Operations a second in a large matrix product, summed over ranks that all work at once."""
 
     def work():
-        device = runtime.start()
+        device = devices.start()
         size, dtype = (8192, torch.bfloat16) if options.gpu else (2048, torch.float32)
         matrix, times = torch.randn(size, size, dtype=dtype, device=device), []
         for _ in range(8):
             start = time.perf_counter()
             matrix @ matrix
-            runtime.synchronize(device)
+            devices.synchronize(device)
             times.append(time.perf_counter() - start)
         return 2 * size**3 / statistics.median(times)
 
@@ -124,7 +124,7 @@ class Race:
         return remembered(self.options, (*self.key, *key), work)
 
     def counts(self):
-        """Real tokens in the timed steps, and the operations that they need with no padding or recomputation."""
+        """Real tokens in the timed steps, and the operations that they need with no padding or checkpointing."""
 
         def work():
             tokens = max(self.options.micro_batch_tokens)

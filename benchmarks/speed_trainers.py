@@ -16,7 +16,8 @@ from peft import LoraConfig, get_peft_model
 from transformers.distributed import DistributedConfig
 from transformers.utils import is_flash_attn_2_available
 
-from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ShardingConfig, runtime
+from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ShardingConfig
+from hf_fsdp2_trainer.runtime import devices
 
 TARGETS = r".*layers\.\d+\.(self_attn|mlp)\.\w+_proj"
 RATE = 1e-5
@@ -63,7 +64,7 @@ def _result(trainer, clock):
     return {
         "seconds": clock.times[-1] - clock.times[0],
         **{key: [line[key] for line in lines] for key in ("loss", "grad_norm")},
-        "peak": runtime.peak_memory(trainer.args.device)[0],
+        "peak": devices.peak_memory(trainer.args.device)[0],
     }
 
 

@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .assembly import shard_model
-    from .cache_pytree import register_cache_pytree
-    from .data.config import DataConfig
-    from .models.config import ModelConfig
-    from .sharding.config import ShardingConfig
-    from .sharding.parking import offload
+    from .parallel.assembly import shard_model
+    from .parallel.parking import offload
+    from .recipe.data_config import DataConfig
+    from .recipe.model_config import ModelConfig
+    from .recipe.sharding_config import ShardingConfig
+    from .runtime.cache_pytree import register_cache_pytree
     from .trainer.core import FSDP2Trainer, Trainer
 
 __all__ = [
@@ -25,14 +25,14 @@ __all__ = [
 
 # Imported on first use, so that `--help` does not wait for torch.
 _HOMES = {
-    "DataConfig": ".data.config",
+    "DataConfig": ".recipe.data_config",
     "FSDP2Trainer": ".trainer.core",
-    "ModelConfig": ".models.config",
-    "ShardingConfig": ".sharding.config",
+    "ModelConfig": ".recipe.model_config",
+    "ShardingConfig": ".recipe.sharding_config",
     "Trainer": ".trainer.core",
-    "offload": ".sharding.parking",
-    "register_cache_pytree": ".cache_pytree",
-    "shard_model": ".assembly",
+    "offload": ".parallel.parking",
+    "register_cache_pytree": ".runtime.cache_pytree",
+    "shard_model": ".parallel.assembly",
 }
 
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
-from . import launch
-from .errors import Stopped, UserError
+from .runtime import launch
+from .runtime.errors import Stopped, UserError
 
 _ON_A_RECIPE = {
     "plan": ("will it fit?", ("fit", "json")),
@@ -68,7 +68,7 @@ def _run(arguments: list[str]) -> int:
     if name not in _ON_A_RECIPE:
         return import_module(f".commands.{name}", __package__).run(**options)
 
-    from .recipe import load_recipe
+    from .recipe.loading import load_recipe
 
     recipe = load_recipe(options.pop("recipe"), [*options.pop("overrides"), *rest])
     if "nproc" in options:
@@ -85,9 +85,9 @@ def _run(arguments: list[str]) -> int:
 
 
 def _visible_gpus(recipe: Any) -> int:
-    from . import runtime
+    from .runtime import devices
 
-    return 1 if recipe.training.get("use_cpu") else max(runtime.gpu_count(), 1)
+    return 1 if recipe.training.get("use_cpu") else max(devices.gpu_count(), 1)
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -7,7 +7,7 @@ import transformers
 from av.video.reformatter import VideoReformatter
 from PIL import Image
 
-from .tiny import byte_tokenizer
+from tests.tiny import byte_tokenizer
 
 FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "smolvlm")
 

@@ -1,1 +1,1 @@
-"""Weights on disk: loading, checkpoints and export."""
+"""A run's output folder: when to save, the format, and what a resume compares."""

@@ -6,20 +6,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import ranks
 from ..models.names import unwrap
 from ..models.source import Source
-from . import model_files as small
-from .export import not_in_source, saved_adapter_keys
+from ..runtime import ranks
+from ..weights import model_files as small
+from ..weights.exporter import not_in_source, saved_adapter_keys
+from ..weights.pretrained import weights_at_hand
+from ..weights.shards import distinct, model_tensors
 from .format import MODEL_FILES, OPTIMIZER, RANDOM, RANDOM_AHEAD, WEIGHTS
-from .saving import Piece
-from .shards import distinct, model_tensors
 from .state import optimizer_state, random_state
-from .weights import weights_at_hand
+from .writer import Piece
 
 
 @dataclass
-class Base:
+class RunConstants:
     """What is worked out once for a run."""
 
     left_out: set[str]
@@ -29,7 +29,7 @@ class Base:
     """On rank 0: what an export needs besides the weights."""
 
     @classmethod
-    def of(cls, model: nn.Module, source: Source | None, processor: Any) -> "Base":
+    def of(cls, model: nn.Module, source: Source | None, processor: Any) -> "RunConstants":
         """Collective."""
         files: small.Files = {}
 
@@ -47,7 +47,9 @@ class Base:
         return cls(left_out, keys, {f"{MODEL_FILES}/{name}": text for name, text in files.items()})
 
 
-def tensors(model: nn.Module, base: Base, optimizer: Any) -> tuple[dict[str, torch.Tensor], dict[str, Any] | None]:
+def tensors(
+    model: nn.Module, base: RunConstants, optimizer: Any
+) -> tuple[dict[str, torch.Tensor], dict[str, Any] | None]:
     """The weights and the optimizer's tensors, and the JSON that describes the latter."""
     everything = model_tensors(model)
     # A script may unfreeze a parameter in mid-run.
@@ -68,7 +70,7 @@ def random_pieces(device: torch.device, ahead: dict[str, torch.Tensor]) -> dict[
     }
 
 
-def estimated_bytes(model: nn.Module, base: Base, args: Any) -> tuple[int, int]:
+def estimated_bytes(model: nn.Module, base: RunConstants, args: Any) -> tuple[int, int]:
     """Of a checkpoint, and of the result."""
     everything = distinct(model_tensors(model))
     name = getattr(args.optim, "value", args.optim)

@@ -11,22 +11,22 @@ import transformers
 from huggingface_hub import try_to_load_from_cache
 from peft import PeftConfig, get_peft_model
 
-from ..errors import UserError
-from ..models.config import ModelConfig
 from ..models.hub import locate
 from ..models.names import plain_name
 from ..models.source import Source
-from . import model_files as small
-from .export import holds_model, was_exported, write_adapter, write_model
+from ..recipe.model_config import ModelConfig
+from ..runtime.errors import UserError
+from ..weights import model_files as small
+from ..weights.exporter import holds_model, was_exported, write_adapter, write_model
+from ..weights.keys import Conversion
+from ..weights.load import Targets, adapter_tensors, open_adapter
+from ..weights.merge import merged_tensors
+from ..weights.model_files import ADAPTER_CONFIG, CONFIG, Files
+from ..weights.pretrained import fetch_weights, fingerprint, open_weights, weights_at_hand
+from ..weights.shards import model_tensors
+from ..weights.stored import Stored
 from .folder import RunFolder
 from .format import MANIFEST, WEIGHTS, Checkpoint
-from .keys import Conversion
-from .load import Targets, adapter_tensors, open_adapter
-from .merge import merged_tensors
-from .model_files import ADAPTER_CONFIG, CONFIG, Files
-from .shards import model_tensors
-from .tensors import Stored
-from .weights import fetch_weights, fingerprint, open_weights, weights_at_hand
 
 _HEADS = {
     "SEQ_CLS": "SequenceClassification",

@@ -15,14 +15,14 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from .. import ranks
-from ..console import size, warn
-from ..errors import UserError
-from .export import holds_model
+from ..runtime import ranks
+from ..runtime.console import size, warn
+from ..runtime.errors import UserError
+from ..weights.exporter import holds_model
+from ..weights.model_files import to_json
+from ..weights.stored import flush_folder, write_file
 from .format import MANIFEST, Checkpoint, Damaged, is_stock_checkpoint
 from .lock import Lock, read_owner
-from .model_files import to_json
-from .tensors import flush_folder, write_file
 
 VISIBLE_SECONDS = 10.0
 """How long a rank looks for the lock. NFS remembers for a while that a name was not there."""

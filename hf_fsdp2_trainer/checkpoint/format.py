@@ -6,9 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from .. import ranks
-from ..errors import UserError
-from .tensors import Stored, checksum, joined, open_safetensors
+from ..runtime import ranks
+from ..runtime.errors import UserError
+from ..weights.stored import Stored, checksum, joined, open_safetensors
 
 FORMAT_VERSION = 1
 MANIFEST, RUN, STATE, TRAINER_STATE = "manifest.json", "run.json", "state.json", "trainer_state.json"

@@ -14,12 +14,12 @@ import xxhash
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
-from ..errors import UserError
 from ..models.names import unwrap
 from ..models.source import Source
-from .keys import plain_view
-from .model_files import CONFIG, read_files
-from .weights import fingerprint, weights_at_hand
+from ..runtime.errors import UserError
+from ..weights.keys import plain_view
+from ..weights.model_files import CONFIG, read_files
+from ..weights.pretrained import fingerprint, weights_at_hand
 
 Run = dict[str, Any]
 

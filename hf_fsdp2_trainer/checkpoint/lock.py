@@ -16,8 +16,8 @@ from typing import Any
 
 import psutil
 
-from ..console import say
-from ..errors import Failure, UserError
+from ..runtime.console import say
+from ..runtime.errors import Failure, UserError
 
 BEAT_SECONDS = 2.0
 SILENCE_SECONDS = 20.0

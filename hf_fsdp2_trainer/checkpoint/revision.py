@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .. import ranks
-from ..console import say
-from ..models.config import ModelConfig
+from ..recipe.model_config import ModelConfig
+from ..runtime import ranks
+from ..runtime.console import say
 from .folder import RunFolder
 from .format import Checkpoint
 

@@ -13,10 +13,10 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers.optimization import GreedyLR
 
-from ..errors import UserError
 from ..optim import LeanAdamW
-from .shards import local, span
-from .tensors import Stored
+from ..runtime.errors import UserError
+from ..weights.shards import local, span
+from ..weights.stored import Stored
 
 
 def encode(value: Any) -> Any:

@@ -9,18 +9,20 @@ from typing import Any
 import torch
 from peft import LoraConfig
 
-from .. import cache_pytree, console, ranks, runtime
-from ..assembly import Sharded, Use, assemble, resolve_precision
-from ..data.answers import without_reasoning
-from ..data.prepare import prepare_data
+from ..data.cache.preparation import prepare_data
+from ..data.chat.answers import without_reasoning
+from ..data.chat.scoring import exact_match, relaxed_match
 from ..data.types import BadRow, Examples, MediaCodec, Prompt
-from ..errors import UserError
 from ..models.build import load_config, load_processor, locate, tokenizer_of
 from ..models.families import make_codec
 from ..models.generation import answer, room_for, stop_at
 from ..models.source import Source
-from ..recipe import Recipe
-from ..scoring import exact_match, relaxed_match
+from ..parallel.assembly import assemble, resolve_precision
+from ..parallel.layout import Layout
+from ..parallel.sharded_model import ShardedModel
+from ..recipe.loading import Recipe
+from ..runtime import cache_pytree, console, devices, ranks
+from ..runtime.errors import UserError
 
 _MOST_BAD = 0.05
 _PROMPTS_PER_RANK = 16
@@ -31,7 +33,7 @@ def run(recipe: Recipe, json: bool = False) -> int:
     if recipe.data.eval is None:
         raise UserError(f"{recipe.path}: there is nothing to evaluate on. Set data.eval.")
     training = recipe.training_values()
-    device = runtime.start("cpu" if training.get("use_cpu") else None, training.get("ddp_timeout", 1800))
+    device = devices.start("cpu" if training.get("use_cpu") else None, training.get("ddp_timeout", 1800))
     source = locate(recipe.model)
     processor = load_processor(source, recipe.model)
     codec = make_codec(load_config(source), processor, recipe.data)
@@ -105,12 +107,12 @@ def _decodable(prompts: list[Prompt], codec: MediaCodec | None, *, skip: bool) -
     if len(bad) > _MOST_BAD * len(prompts):
         raise UserError(
             f"{len(bad)} of {len(prompts)} rows could not be decoded, which is over {_MOST_BAD:.0%}. "
-            "Mend the rows that are listed above."
+            "Fix the rows that are listed above."
         )
     return [prompt for index, prompt in enumerate(prompts) if index not in bad]
 
 
-def _sharded(recipe: Recipe, source: Source, device: torch.device) -> Sharded:
+def _sharded(recipe: Recipe, source: Source, device: torch.device) -> ShardedModel:
     """`model.name` as it is. What the recipe would add or freeze for training has no bearing here."""
     sharding = resolve_precision(recipe.sharding, device)
     sharding = replace(
@@ -123,12 +125,14 @@ def _sharded(recipe: Recipe, source: Source, device: torch.device) -> Sharded:
     # Quantising needs an adapter. A new one adds zero.
     blank = LoraConfig(r=1) if sharding.quantize and source.adapter is None else None
     model = replace(recipe.model, freeze=[])
-    sharded = assemble(model, sharding, peft_config=blank, use=Use(tuned=True, device=device), source=source)
+    sharded = assemble(
+        model, sharding, Layout.of(device, sharding.replicas), peft_config=blank, packed=True, source=source
+    )
     sharded.load()
     return sharded
 
 
-def _answers(sharded: Sharded, tokenizer: Any, prompts: list[Prompt], codec: MediaCodec | None) -> list[str]:
+def _answers(sharded: ShardedModel, tokenizer: Any, prompts: list[Prompt], codec: MediaCodec | None) -> list[str]:
     room, size = room_for(prompts, tokenizer), _PROMPTS_PER_RANK * ranks.world_size()
     answers: list[str] = []
     reported = time.monotonic()

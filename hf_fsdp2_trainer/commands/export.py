@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 
 from ..checkpoint.convert import export_folder
-from ..console import say
-from ..errors import UserError
+from ..runtime.console import say
+from ..runtime.errors import UserError
 
 _DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),

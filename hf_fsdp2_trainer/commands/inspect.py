@@ -10,17 +10,17 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from .. import console
-from ..data.encode import tokenizer_of
-from ..data.prepare import Prepared
-from ..data.report import count
-from ..data.steps import Schedule, batch_size_of
-from ..data.store import StoredExamples
+from ..data.batch.schedule import Schedule, batch_size_of
+from ..data.cache.encode import tokenizer_of
+from ..data.cache.preparation import Prepared
+from ..data.cache.source_report import count
+from ..data.cache.store import StoredExamples
 from ..data.types import IGNORE, Example
+from ..runtime import console
 from .prepare import read_data
 
 if TYPE_CHECKING:
-    from ..recipe import Recipe
+    from ..recipe.loading import Recipe
 
 _SHOWN = 3
 _LONGEST_RUN = 4000

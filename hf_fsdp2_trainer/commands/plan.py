@@ -3,12 +3,12 @@
 from json import dumps
 from typing import Any
 
-from ..console import printable, say, size
-from ..planning import report
+from ..planning import wording
 from ..planning.fit import CHANGES_NUMBERS, MOST_GPUS, Search
 from ..planning.job import Job
-from ..planning.plan import Plan
-from ..recipe import Recipe
+from ..planning.planner import Plan
+from ..recipe.loading import Recipe
+from ..runtime.console import printable, say, size
 
 
 def run(recipe: Recipe, *, json: bool = False, fit: bool = False) -> int:
@@ -16,9 +16,9 @@ def run(recipe: Recipe, *, json: bool = False, fit: bool = False) -> int:
     advice = "" if plan.fits else "Add --fit to look for settings that do."
     extra: dict[str, Any] = {}
     if fit:
-        say(f"As given: {report.verdict(plan)}\nTrying other settings, a few seconds each.")
+        say(f"As given: {wording.verdict(plan)}\nTrying other settings, a few seconds each.")
         plan, advice, extra = _search(plan)
-    print(dumps(report.as_json(plan) | extra) if json else printable(f"{report.describe(plan)}\n{advice}".rstrip()))
+    print(dumps(wording.as_json(plan) | extra) if json else printable(f"{wording.describe(plan)}\n{advice}".rstrip()))
     return 0 if plan.fits else 1
 
 
@@ -34,12 +34,12 @@ def _search(plan: Plan) -> tuple[Plan, str, dict[str, Any]]:
             advice += "Lower data.max_length, or use larger GPUs."
         else:
             advice = f"No settings fit. The fewest GPUs that would do are {extra['fewest_gpus']}:\n"
-            advice += report.listed(more.overrides)
+            advice += wording.listed(more.overrides)
         return plan, advice, extra
 
     advice = "The recipe's own settings are the fastest found."
     if found.overrides:
-        advice = f"That is with these overrides:\n{report.listed(found.overrides)}"
+        advice = f"That is with these overrides:\n{wording.listed(found.overrides)}"
     hardware = plan.job.hardware
     if found.plan.job.sharding.cpu_offload:
         if hardware.host_memory is None:
@@ -48,10 +48,10 @@ def _search(plan: Plan) -> tuple[Plan, str, dict[str, Any]]:
         if other := search.without_cpu_offload():
             gain = found.plan.speed().step_seconds / other.plan.speed().step_seconds
             advice += f"\nOr, with no CPU offload and an estimated {gain:.1f} times the speed:\n"
-            advice += report.listed(other.overrides)
+            advice += wording.listed(other.overrides)
     lossy = {key: value for key, value in found.overrides.items() if key in CHANGES_NUMBERS}
     return (
         found.plan,
         advice,
-        {"overrides": report.spelled(found.overrides), "changes_numbers": report.spelled(lossy)},
+        {"overrides": wording.spelled(found.overrides), "changes_numbers": wording.spelled(lossy)},
     )

@@ -2,15 +2,15 @@
 
 from typing import TYPE_CHECKING, Any
 
-from .. import console
-from ..data.prepare import Prepared, prepare_data
-from ..data.report import count
+from ..data.cache.preparation import Prepared, prepare_data
+from ..data.cache.source_report import count
 from ..models.build import load_config, load_processor, locate
 from ..models.families import make_codec
 from ..models.source import Source
+from ..runtime import console
 
 if TYPE_CHECKING:
-    from ..recipe import Recipe
+    from ..recipe.loading import Recipe
 
 
 def read_data(recipe: "Recipe", *, tolerant: bool = False) -> tuple[Source, Any, Prepared]:
@@ -32,7 +32,7 @@ def read_data(recipe: "Recipe", *, tolerant: bool = False) -> tuple[Source, Any,
 
 
 def run(recipe: "Recipe") -> int:
-    from ..checkpoint.load import fetch_weights
+    from ..weights.load import fetch_weights
 
     source, _, prepared = read_data(recipe)  # First: a fault in the data should not wait for the weights.
     prepared.check_lengths(recipe.data)

@@ -3,8 +3,8 @@
 import json
 import re
 
-from ..errors import UserError
-from ..recipe_file import bundled_recipes, nearest
+from ..recipe.yaml_file import bundled_recipes, nearest
+from ..runtime.errors import UserError
 
 
 def run(name: str | None) -> int:

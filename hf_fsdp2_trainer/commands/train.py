@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from .. import console
-from ..recipe import Recipe
+from ..recipe.loading import Recipe
+from ..runtime import console
 from ..trainer.core import FSDP2Trainer
 
 

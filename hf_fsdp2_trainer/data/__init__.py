@@ -1,1 +1,1 @@
-"""Rows to conversations to tokens to steps to micro-batches. Knows nothing of FSDP."""
+"""Rows to micro-batches, through `read`, `chat`, `media`, `cache` and `batch` in that order."""

@@ -1,1 +1,1 @@
-"""Building models, LoRA, attention and the loss."""
+"""Building a model, its adapters and its 4-bit layers. Generation. Each family's quirks."""

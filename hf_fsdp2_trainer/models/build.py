@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig
 
-from ..errors import UserError
-from .config import ModelConfig
+from ..recipe.model_config import ModelConfig
+from ..runtime.errors import UserError
 from .families import has_tower
 from .hub import locate as locate
 from .source import Source
@@ -101,7 +101,7 @@ def rebuild_buffers(model: Any) -> None:
     if not any(buffer.is_meta for buffer in model.buffers()):
         return
     with torch.device("cpu"), torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
-        twin = type(model)._from_config(copy.deepcopy(model.config), dtype=model.dtype)
-    for name, buffer in twin.named_buffers(remove_duplicate=False):
+        counterpart = type(model)._from_config(copy.deepcopy(model.config), dtype=model.dtype)
+    for name, buffer in counterpart.named_buffers(remove_duplicate=False):
         path, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(path), leaf, buffer)

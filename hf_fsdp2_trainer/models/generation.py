@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from .. import console, ranks
-from ..data.answers import visible_text
+from ..data.chat.answers import visible_text
 from ..data.types import BadRow, MediaCodec, Prompt
-from ..errors import UserError
-from .loss import evaluating
+from ..runtime import console, ranks
+from ..runtime.errors import UserError
+from .modes import evaluating
 from .names import unwrap
 
 # Every token gathers every block, so text prompts share their passes.

@@ -18,9 +18,9 @@ from huggingface_hub.errors import (
 )
 from transformers.trainer_utils import suppress_progress_bars
 
-from .. import ranks
-from ..errors import UserError
-from .config import ModelConfig
+from ..recipe.model_config import ModelConfig
+from ..runtime import ranks
+from ..runtime.errors import UserError
 from .source import Source
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "adapter_model.safetensors"]

@@ -10,11 +10,11 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
 
-from ..errors import UserError
-from .config import Part
+from ..recipe.model_config import Part
+from ..runtime.errors import UserError
 from .names import plain_name
+from .parameters import replace_parameters
 from .parts import part_of_module, parts_of
-from .tensors import replace_parameters
 
 
 def add_adapters(model: Any, peft_config: Any, source_revision: str | None = None) -> nn.Module:

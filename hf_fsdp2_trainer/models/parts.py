@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from .config import Part
+from ..recipe.model_config import Part
 from .names import plain_name, unwrap
 
 # What transformers calls them. A projector may lie inside its tower, as Qwen's does.

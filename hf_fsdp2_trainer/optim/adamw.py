@@ -21,7 +21,7 @@ DEVICE_PIECE = 2**23
 _FEWEST_ELEMENTS = 4096
 _FEWEST_COLUMNS = 32
 
-Piece = dict[str, torch.Tensor]
+Tensors = dict[str, torch.Tensor]
 Draws = list[torch.Tensor]
 
 
@@ -120,7 +120,7 @@ class LeanAdamW(torch.optim.Optimizer):
         return rounding.Noise(self._seed, step, max(piece, widest), device)
 
 
-def _pieces(param: torch.Tensor, tensors: Piece, noise: rounding.Noise) -> Iterator[tuple[Piece, Draws]]:
+def _pieces(param: torch.Tensor, tensors: Tensors, noise: rounding.Noise) -> Iterator[tuple[Tensors, Draws]]:
     """The same few rows of each of `tensors`, and three draws for each element in them."""
     columns, start = _columns(param), _first_element(param)
     rows = {name: _local(each).view(-1, _columns(each)) for name, each in tensors.items() if name != "step"}
@@ -131,7 +131,7 @@ def _pieces(param: torch.Tensor, tensors: Piece, noise: rounding.Noise) -> Itera
         yield {name: each[top : top + height] for name, each in rows.items()}, draws
 
 
-def _update(piece: Piece, draws: Draws, group: dict[str, Any], step: int) -> None:
+def _update(piece: Tensors, draws: Draws, group: dict[str, Any], step: int) -> None:
     (beta1, beta2), rate = group["betas"], float(group["lr"])
     first, second = _read_moments(piece)
     grad, weight = piece["grad"].float(), piece["weight"].float()
@@ -146,7 +146,7 @@ def _update(piece: Piece, draws: Draws, group: dict[str, Any], step: int) -> Non
     _write_moments(piece, first, second, draws)
 
 
-def _read_moments(piece: Piece) -> tuple[torch.Tensor, torch.Tensor]:
+def _read_moments(piece: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
     if "root_codes" not in piece:
         return piece["exp_avg"].float(), piece["exp_avg_sq"].float()
     root = rounding.decode_root(piece["root_codes"], piece["root_scales"])
@@ -154,7 +154,7 @@ def _read_moments(piece: Piece) -> tuple[torch.Tensor, torch.Tensor]:
     return first, root.square_()
 
 
-def _write_moments(piece: Piece, first: torch.Tensor, second: torch.Tensor, draws: Draws) -> None:
+def _write_moments(piece: Tensors, first: torch.Tensor, second: torch.Tensor, draws: Draws) -> None:
     if "root_codes" not in piece:
         rounding.store(piece["exp_avg_sq"], second, draws[1])
         rounding.store(piece["exp_avg"], first, draws[2])

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from transformers import Trainer, TrainingArguments
 
-from ..errors import UserError
+from ..runtime.errors import UserError
 from .adamw import LeanAdamW
 
 EIGHT_BIT = "adamw_torch_8bit"

@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from ..errors import UserError
 from ..optim.choice import ADAMW, EIGHT_BIT
+from ..runtime.errors import UserError
 from .job import Job, Overrides
-from .plan import PROCESS_BYTES, Plan
+from .planner import PROCESS_BYTES, Plan
 from .speed import Batch
 from .timeline import GRADIENTS, OPTIMIZER, WEIGHTS
 
-_RECOMPUTE, _OFFLOAD = "sharding.activation_checkpointing", "sharding.activation_offload"
+_CHECKPOINTING, _OFFLOAD = "sharding.activation_checkpointing", "sharding.activation_offload"
 _TOKENS, _RESHARD = "data.micro_batch_tokens", "sharding.reshard_after_forward"
 _REPLICAS, _CPU, _GPUS = "sharding.replicas", "sharding.cpu_offload", "hardware.gpus"
 
@@ -118,7 +118,7 @@ class Search:
         """Activations are offloaded, unless it is only the host that then has no room."""
         data = self.job.data
         shorter = {_TOKENS: data.max_length} if data.token_budget > data.max_length else {}
-        lean = self._try({**storage, _REPLICAS: 1, _RESHARD: True, _RECOMPUTE: "full", _OFFLOAD: True, **shorter})
+        lean = self._try({**storage, _REPLICAS: 1, _RESHARD: True, _CHECKPOINTING: "full", _OFFLOAD: True, **shorter})
         if lean.plan.fits_host or lean.plan.spare_bytes < 0:
             return lean
         return self._try(lean.overrides | {_OFFLOAD: False})
@@ -133,7 +133,7 @@ class Search:
         if best is None or not best.plan.fits:
             plain = self._try(lean.overrides | {_OFFLOAD: False})
             best = plain if plain.plan.fits else lean
-        # A step that no longer waits, for its larger micro-batches, may gain from less recomputation after all.
+        # With larger micro-batches a step may no longer wait, and then gains from less checkpointing after all.
         for options in (self._activation_options, self._token_options, self._activation_options, self._traffic_options):
             start = best
             for option in options(start.plan):
@@ -147,7 +147,7 @@ class Search:
     @staticmethod
     def _activation_options(plan: Plan) -> list[dict[str, Any]]:
         """Each needs more memory than the one before."""
-        return [{_RECOMPUTE: mode, _OFFLOAD: False} for mode in ("full", "selective", "none")]
+        return [{_CHECKPOINTING: mode, _OFFLOAD: False} for mode in ("full", "selective", "none")]
 
     @staticmethod
     def _token_options(plan: Plan) -> list[dict[str, Any]]:

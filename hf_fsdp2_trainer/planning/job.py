@@ -10,14 +10,14 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from ..data.config import DataConfig
 from ..models.build import load_config
-from ..models.config import ModelConfig
 from ..models.hub import locate
 from ..models.source import Source
-from ..recipe import Recipe, bundled
-from ..sharding.config import ShardingConfig
-from .config import Hardware
+from ..recipe.data_config import DataConfig
+from ..recipe.hardware_config import Hardware
+from ..recipe.loading import Recipe, bundled
+from ..recipe.model_config import ModelConfig
+from ..recipe.sharding_config import ShardingConfig
 
 Overrides = Mapping[str, Any]
 """Values by dotted key, as on the command line."""

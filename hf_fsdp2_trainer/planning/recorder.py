@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..sharding.activation_offload import host_buffer
+from ..parallel.activation_offload import host_buffer
 from . import kernels
 from .fakes import tensors_in
 from .timeline import ACTIVATIONS, GATHERED, GRADIENTS, OPTIMIZER, WEIGHTS, Allocation, Span, Transfer

@@ -11,7 +11,7 @@ from torch import nn
 from ..models.build import build_empty
 from ..models.parts import part_of_module
 from ..models.source import Source
-from ..sharding.blocks import Stack, find_stacks
+from ..parallel.blocks import Stack, find_stacks
 
 # The first three blocks and the last two are special: prefetching and offloading have to get going.
 KEPT = 6

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from .config import Hardware
-from .gpus import Gpu
+from ..recipe.hardware_config import Hardware
+from ..runtime.gpus import Gpu
 from .timeline import Span, Transfer
 
 HOP_SECONDS = 5e-6

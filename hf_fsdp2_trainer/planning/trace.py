@@ -9,18 +9,20 @@ import torch
 from torch import nn
 
 from .. import optim
-from ..assembly import Sharded, Use, assemble
-from ..checkpoint.load import assign
-from ..checkpoint.shards import model_tensors
-from ..data.loader import MicroBatch, Step, join
-from ..data.prefixes import Sharing
+from ..data.batch.loader import MicroBatch, Step, join
+from ..data.batch.prefixes import SharedPrefixes
 from ..data.types import Example
-from ..errors import Failure, UserError
+from ..models import nf4
 from ..models.families import worst_case
 from ..optim.adamw import DEVICE_PIECE
-from ..sharding import gradients, nf4
-from ..sharding.mesh import check_replicas, make_mesh
-from ..trainer.step import StepRunner
+from ..parallel import gradients
+from ..parallel.assembly import assemble
+from ..parallel.layout import Layout
+from ..parallel.sharded_model import ShardedModel
+from ..runtime.errors import Failure, UserError
+from ..step.runner import StepRunner
+from ..weights.load import assign
+from ..weights.shards import model_tensors
 from .fakes import fake_ranks, fake_tensors, tensors_in
 from .job import Job
 from .recorder import Recorder
@@ -46,7 +48,6 @@ def trace(job: Job, *, gpu: bool = True, whole: bool = False) -> Trace:
 
     Without `gpu` it is traced as a CPU would run it. With `whole`, no block stands for others.
     """
-    check_replicas(job.sharding.replicas, job.hardware.gpus)
     optim.check(job.args, stochastic=job.sharding.precision == "bf16")
     precision = job.sharding.precision
     # A compiled block keeps no more than an eager one, and can't be compiled for a GPU that is not there.
@@ -56,13 +57,14 @@ def trace(job: Job, *, gpu: bool = True, whole: bool = False) -> Trace:
             small = (
                 Shrunk(job.config, {}) if whole else shrink(job.config, job.source, sharding.blocks, job.peft_config)
             )
-            make_mesh(_CPU, sharding.replicas)  # it is kept, and must hold real numbers
+            layout = Layout.of(_CPU, sharding.replicas)  # its mesh is kept, and must hold real numbers
             with fake_tensors():
                 sharded = assemble(
                     small.config,
                     sharding,
+                    layout,
                     peft_config=job.peft_config,
-                    use=Use(tuned=True, device=_CPU),
+                    packed=True,
                     freeze=job.model.freeze,
                     source=job.source,
                 )
@@ -78,7 +80,7 @@ def trace(job: Job, *, gpu: bool = True, whole: bool = False) -> Trace:
             ) from error
 
 
-def _record(job: Job, sharded: Sharded, repeats: dict[str, int], gpu: bool) -> Trace:
+def _record(job: Job, sharded: ShardedModel, repeats: dict[str, int], gpu: bool) -> Trace:
     model = sharded.model.train()
     sharded.load(skip=model_tensors(model).keys())
     stand_ins = {
@@ -108,7 +110,7 @@ def _record(job: Job, sharded: Sharded, repeats: dict[str, int], gpu: bool) -> T
         _load_largest(recorder, copies)
         loss = runner.train(Step([batch, second], 2, 2 * tokens, 2 * tokens))
         recorder.begin(Span("update", repeats=_count(copies, trained) / sum(w.numel() for w in trained)))
-        norm, _ = gradients.norm_and_loss(model, sharded.mesh, loss)
+        norm, _ = gradients.norm_and_loss(model, sharded.layout, loss)
         if job.args.max_grad_norm:
             gradients.clip(model, norm, job.args.max_grad_norm)
         optimizer.step()
@@ -146,10 +148,10 @@ def _heaviest_batch(job: Job, *, packed: bool) -> MicroBatch:
     media = worst_case(job.config, job.data, total) or {}
     media.pop("labels", None)
     batch = join([Example(ids, ids, (), "") for ids in zeros], media)
-    return replace(batch, sharing=Sharing.of_nothing(total)) if job.sharding.compile and packed else batch
+    return replace(batch, prefixes=SharedPrefixes.of_nothing(total)) if job.sharding.compile and packed else batch
 
 
-def _optimizer(job: Job, sharded: Sharded, trained: list[nn.Parameter], gpu: bool) -> Any:
+def _optimizer(job: Job, sharded: ShardedModel, trained: list[nn.Parameter], gpu: bool) -> Any:
     cls, options = optim.choose(job.args, sharded.model, stochastic=sharded.sharding.precision == "bf16")
     if cls is optim.LeanAdamW and gpu:
         options["piece"] = DEVICE_PIECE
@@ -164,7 +166,7 @@ def _load_largest(recorder: Recorder, weights: Iterable[Any]) -> None:
     assign(weight, rows)
 
 
-def _mark_spans(recorder: Recorder, sharded: Sharded, stand_ins: dict[nn.Module, int]) -> None:
+def _mark_spans(recorder: Recorder, sharded: ShardedModel, stand_ins: dict[nn.Module, int]) -> None:
     """Start a span with each micro-batch, and with each block's forward and backward pass."""
 
     def micro_batch(*_: Any) -> None:

@@ -7,18 +7,18 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from .. import ranks
-from ..checkpoint import activity, contents, identity, state, trackers
-from ..checkpoint.export import has_result
+from ..checkpoint import contents, identity, state, trackers
 from ..checkpoint.folder import RunFolder
 from ..checkpoint.format import Checkpoint
-from ..checkpoint.saving import Saver
-from ..checkpoint.weights import fetch_weights
-from ..console import say
-from ..errors import Stopped, UserError
+from ..checkpoint.writer import CheckpointWriter
 from ..models.names import unwrap
+from ..runtime import activity, ranks
+from ..runtime.console import say
+from ..runtime.errors import Stopped, UserError
+from ..runtime.signals import StopRequest
+from ..weights.exporter import has_result
+from ..weights.pretrained import fetch_weights
 from .saving import Saving
-from .stopping import StopRequest
 
 
 class Checkpointing(Saving):
@@ -72,7 +72,7 @@ class Checkpointing(Saving):
         self._folder = RunFolder(self._get_output_dir(trial))
         with self._stop.listening(), self._folder.claimed():
             self._run = self._describe_run()
-            self._saver = Saver(self.args.ddp_timeout)
+            self._saver = CheckpointWriter(self.args.ddp_timeout)
             try:
                 yield
             except Exception:
@@ -130,7 +130,7 @@ class Checkpointing(Saving):
         source, model = self.sharded.source, self._run["model"]
 
         def look() -> str | None:
-            given = self.sharded.given  # None once the weights are loaded
+            given = self.sharded.weights_in_hand  # None once the weights are loaded
             if given is not None and any(name not in given for name, _ in self.model.named_parameters()):
                 fetch_weights(source)
             return identity.describe_model(self.model, source)["fingerprint"]

@@ -11,27 +11,26 @@ import torch
 from transformers import PrinterCallback, TrainingArguments, set_seed
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 
-from .. import cache_pytree, ranks, runtime
-from ..assembly import Use, assemble
 from ..checkpoint.revision import at_runs_revision
-from ..data.config import DataConfig
-from ..errors import UserError
 from ..models.build import load_config
-from ..models.config import ModelConfig
 from ..models.hub import locate
 from ..models.names import unwrap
-from ..planning import oom
-from ..recipe import Recipe, load_recipe
-from ..sharding import parking
-from ..sharding.config import ShardingConfig
-from ..sharding.mesh import check_replicas, set_timeout
-from ..sharding.shard import units
+from ..parallel import oom, parking
+from ..parallel.assembly import assemble
+from ..parallel.fsdp import units
+from ..parallel.layout import Layout
+from ..recipe.data_config import DataConfig
+from ..recipe.loading import Recipe, load_recipe
+from ..recipe.model_config import ModelConfig
+from ..recipe.sharding_config import ShardingConfig
+from ..runtime import cache_pytree, devices, ranks
+from ..runtime.errors import UserError
 from . import arguments, summary
 from .checkpointing import Checkpointing
+from .display import Profile, ProgressBar
 from .logs import Logging
 from .meter import Meter
 from .optimizing import Optimizing, follow_shards
-from .reporting import Profile, ProgressBar
 from .tuned import Tuned, processor_for
 from .tuned_path import TunedPath
 
@@ -42,8 +41,8 @@ class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
     It takes the stock arguments, and `model` may also be a name, a folder or a `ModelConfig`.
 
     Args:
-        data: Turns on the tuned path. Datasets are then raw rows, and are templated, packed and balanced here.
-        sharding: With neither this nor `data`, precision and recomputation follow `args`.
+        data: Turns on the packed path. Datasets are then raw rows, and are templated, packed and balanced here.
+        sharding: With neither this nor `data`, precision and activation checkpointing follow `args`.
         peft_config: Adapters to add, such as a `LoraConfig`.
         save_every_minutes: Checkpoints by the clock, as well as by `args.save_strategy`.
         profile: Write a trace of three steps to `output_dir`.
@@ -76,16 +75,16 @@ class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
         # Everything that can be refused is refused before a weight is read.
         arguments.check_launcher()
         self.args = args = args or TrainingArguments("tmp_trainer")
-        arguments.check(args, tuned=data is not None)
-        sharding, stock_numbers = arguments.sharding_for(args, sharding, tuned=data is not None)
-        check_replicas(sharding.replicas, args.world_size)
+        arguments.check(args, packed=data is not None)
+        sharding, stock_numbers = arguments.sharding_for(args, sharding, packed=data is not None)
         self._check_optimizer(sharding, own=optimizers[0] is not None or optimizer_cls_and_kwargs is not None)
         if (model is None) == (model_init is None):
             raise UserError("Pass either model or model_init.")
         self.compute_loss_func, self.model_init, self._recipe = compute_loss_func, model_init, _recipe
         if data is not None:
             self._check_tuned(data_collator, compute_metrics or preprocess_logits_for_metrics)
-        device = runtime.start(args.device.type, args.ddp_timeout)
+        device = devices.start(args.device.type, args.ddp_timeout)
+        layout = Layout.of(device, sharding.replicas)
         arguments.agree_on_output_dir(args)
 
         set_seed(args.seed)
@@ -105,9 +104,16 @@ class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
             raise UserError("model.chat_template is for raw rows. Pass data=DataConfig(), or leave it out.")
 
         options = {"backend": args.torch_compile_backend, "mode": args.torch_compile_mode}
-        use = Use(data is not None, stock_numbers, {key: value for key, value in options.items() if value}, device)
+        options = {key: value for key, value in options.items() if value}
         self._assemble = lambda model, source=None: assemble(
-            model, sharding, peft_config=peft_config, use=use, source=source
+            model,
+            sharding,
+            layout,
+            peft_config=peft_config,
+            packed=data is not None,
+            stock_compute=stock_numbers,
+            compile_options=options,
+            source=source,
         )
         self._follows_args = stock_numbers is not None
         set_seed(args.seed)  # adapters start the same whether or not the data was in the cache
@@ -170,7 +176,7 @@ class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
         )
         assert trainer.tuned is not None and trainer.tuned.train is not None
         if "dataloader_num_workers" not in recipe.training and trainer.tuned.train.patches.any():
-            trainer.args.dataloader_num_workers = runtime.loader_workers()
+            trainer.args.dataloader_num_workers = devices.loader_workers()
         return trainer
 
     def offload(self, to: str | os.PathLike[str] = "cpu") -> parking.Parked:
@@ -182,7 +188,7 @@ class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
         """Free the model's shards, the optimizer and the loaders. The process group stays, for the next trainer."""
         if self.model is None:
             return
-        self.sharded.given = None
+        self.sharded.weights_in_hand = None
         parking.discard(self.model, self.optimizer)
         self.accelerator.free_memory()
         handler = self.callback_handler
@@ -191,7 +197,7 @@ class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
         self.train_dataset = self.eval_dataset = self.tuned = self._step = self._causal_loss = None
         self._eval_dataloaders.clear()
         del self.sharded
-        runtime.release_memory()
+        devices.release_memory()
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         stock_recomputes = self._follows_args and self.sharded.sharding.activation_checkpointing == "none"
@@ -235,7 +241,7 @@ class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
 
     def _adopt(self, sharded: Any) -> None:
         self.sharded, self._probed = sharded, False
-        set_timeout(sharded.mesh, self.args.ddp_timeout)
+        sharded.layout.set_timeout(self.args.ddp_timeout)
         if self.args.ddp_find_unused_parameters:
             if not hasattr(sharded.model, "set_reduce_scatter_unused_params"):
                 raise UserError("ddp_find_unused_parameters needs a newer torch under FSDP2. Upgrade, or leave it out.")
@@ -258,7 +264,7 @@ class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
         if self.tuned is not None and not self._probed:
             self._probed = True
             with oom.explained(self._out_of_memory):
-                self.tuned.runner.loss.probe(self.sharded.device)
+                self.tuned.runner.loss.probe(self.sharded.layout.device)
 
     def _begin_evaluation(self, action: str) -> None:
         ranks.expect_everyone(action)

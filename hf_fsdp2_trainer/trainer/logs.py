@@ -4,9 +4,9 @@ from typing import Any
 
 from transformers import Trainer
 
-from .. import ranks
+from ..runtime import ranks
+from .display import MetricsFile
 from .meter import Meter
-from .reporting import MetricsFile
 
 
 class Logging(Trainer):

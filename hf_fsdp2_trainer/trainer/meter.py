@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import ranks, runtime
 from ..data.types import IGNORE
-from ..planning.gpus import peak_flops
+from ..runtime import devices, ranks
+from ..runtime.gpus import peak_flops
 
 _COUNTS = ("examples", "tokens", "label_tokens")
 
@@ -18,7 +18,7 @@ _COUNTS = ("examples", "tokens", "label_tokens")
 class Meter:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._peak_flops = peak_flops(runtime.device_name(device))
+        self._peak_flops = peak_flops(devices.device_name(device))
         self._step_loss = torch.zeros((), device=device)
         self.restart()
 
@@ -91,9 +91,9 @@ class Meter:
 
     def read(self) -> dict[str, float]:
         """What a training line adds to the stock one. Starts the next line. Collective."""
-        runtime.synchronize(self._device)
+        devices.synchronize(self._device)
         sums = self.state()
-        allocated, reserved = runtime.peak_memory(self._device)
+        allocated, reserved = devices.peak_memory(self._device)
         seconds, waited, most_allocated, most_reserved = ranks.largest(
             [time.perf_counter() - self._since, self._waited, allocated, reserved or 0]
         )

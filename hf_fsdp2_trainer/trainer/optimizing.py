@@ -8,20 +8,21 @@ import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
-from .. import console, optim
-from ..assembly import Sharded
-from ..errors import Failure, UserError
-from ..models.config import Part
+from .. import optim
 from ..models.lora import parts_meant
-from ..sharding import gradients
-from ..sharding.config import ShardingConfig
-from ..sharding.shard import reshard
+from ..parallel import gradients
+from ..parallel.fsdp import reshard
+from ..parallel.sharded_model import ShardedModel
+from ..recipe.model_config import Part
+from ..recipe.sharding_config import ShardingConfig
+from ..runtime import console
+from ..runtime.errors import Failure, UserError
 from .meter import Meter
 
 MOST_SKIPPED_IN_A_ROW = 5
 
 
-def follow_shards(optimizer: torch.optim.Optimizer | None, cls_and_kwargs: Any, sharded: Sharded) -> None:
+def follow_shards(optimizer: torch.optim.Optimizer | None, cls_and_kwargs: Any, sharded: ShardedModel) -> None:
     """Point parameter groups that were made for the whole model at the shards."""
 
     def moved(item: Any) -> Any:
@@ -45,7 +46,7 @@ def _listed(weights: Any) -> list[Any]:
 
 
 class Optimizing(Trainer):
-    sharded: Sharded
+    sharded: ShardedModel
     meter: Meter
     _learning_rates: Mapping[Part, float]
     _skipped_in_a_row = 0
@@ -97,7 +98,7 @@ class Optimizing(Trainer):
     def _checked_norm(self) -> Tensor:
         """If it or the loss is not finite, every rank drops its gradients, so the update does nothing."""
         reshard(self.model)
-        norm, loss = gradients.norm_and_loss(self.model, self.sharded.mesh, self.meter.take_step_loss())
+        norm, loss = gradients.norm_and_loss(self.model, self.sharded.layout, self.meter.take_step_loss())
         values = torch.stack([loss, norm]).tolist()  # the step's one wait for the device
         if all(map(math.isfinite, values)):
             self._skipped_in_a_row = 0

@@ -14,18 +14,18 @@ from torch.distributed.tensor import DTensor
 from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput, seed_worker
 
-from .. import ranks
-from ..assembly import Sharded
+from ..data.batch.collated import CollatedLoader, Share
 from ..data.types import IGNORE
-from ..errors import UserError
-from ..models.loss import CausalLoss, labelled
 from ..models.names import unwrap
-from ..sharding.activation_offload import offloading
+from ..parallel.activation_offload import offloading
+from ..parallel.sharded_model import ShardedModel
+from ..runtime import ranks
+from ..runtime.errors import UserError
+from ..runtime.signals import shield_worker
+from ..step.head import CausalLoss, labelled
 from .arguments import overridden
-from .batches import Share, SharedBatches
-from .means import MeanWatcher, weighted
+from .loss_weights import MeanWatcher, weighted
 from .meter import Meter
-from .stopping import shield_worker
 
 _READS_SHARDS = (
     "The loss computes with weights of the model's blocks, which are sharded outside their own forward pass.\n"
@@ -41,7 +41,7 @@ def start_worker(worker: int, workers: int, rank: int) -> None:
 
 
 class OwnData(Trainer):
-    sharded: Sharded
+    sharded: ShardedModel
     meter: Meter
     model: Any
     optimizer: Any
@@ -51,7 +51,7 @@ class OwnData(Trainer):
         super().__init__(*args, **kwargs)
         self._shares: dict[int, Share] = {}
         self._share: Share | None = None
-        self._evaluated: SharedBatches | None = None
+        self._evaluated: CollatedLoader | None = None
         self._eval_dataloaders: dict[str, Any] = {}
         self._loss_only = False
         self._causal_loss: CausalLoss | bool | None = None
@@ -94,7 +94,7 @@ class OwnData(Trainer):
         else:
             collate = self._get_collator_with_removed_columns(collate, description=description)
         streams = isinstance(dataset, torch.utils.data.IterableDataset)
-        loader = SharedBatches(
+        loader = CollatedLoader(
             dataset,
             None if streams or sampler_fn is None else sampler_fn(dataset),
             collate,
@@ -120,7 +120,7 @@ class OwnData(Trainer):
 
         def noted() -> Iterator[Any]:
             while (batch := next(epoch_iterator, None)) is not None:
-                if isinstance(loader, SharedBatches):
+                if isinstance(loader, CollatedLoader):
                     self._shares[id(batch)] = loader.share
                 if isinstance(batch, Mapping) and self._is_real(batch):
                     self.meter.count_batch(batch, shifts=self._loss_shifts_labels)
@@ -198,7 +198,7 @@ class OwnData(Trainer):
         with ExitStack() as stack:
             stack.enter_context(overridden(self.args, average_tokens_across_devices=False))
             if self._has_own_loss():
-                stack.enter_context(self.sharded.habits.root_gathered())
+                stack.enter_context(self.sharded.hooks.root_gathered())
             if self.sharded.sharding.activation_offload and torch.is_grad_enabled():
                 stack.enter_context(offloading(model))
             stack.enter_context(watcher if pooled else nullcontext())
@@ -259,7 +259,7 @@ class OwnData(Trainer):
         return self._causal_loss or None  # type: ignore[return-value]
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> EvalLoopOutput:
-        if not isinstance(dataloader, SharedBatches):
+        if not isinstance(dataloader, CollatedLoader):
             return super().evaluation_loop(dataloader, *args, **kwargs)
         fill, dataloader.fill = dataloader.fill, False
         self._evaluated, self.gather_function = dataloader, self._gather_rows

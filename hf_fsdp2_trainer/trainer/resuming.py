@@ -8,15 +8,15 @@ from typing import Any
 import torch
 import transformers
 
-from .. import ranks
 from ..checkpoint import identity, state
 from ..checkpoint.folder import RunFolder
 from ..checkpoint.format import OPTIMIZER, RANDOM, RANDOM_AHEAD, WEIGHTS, Checkpoint
-from ..checkpoint.load import Targets
-from ..checkpoint.shards import model_tensors
-from ..console import say, warn
-from ..errors import UserError
-from .stopping import Watchdog
+from ..runtime import ranks
+from ..runtime.console import say, warn
+from ..runtime.errors import UserError
+from ..runtime.watchdog import Watchdog
+from ..weights.load import Targets
+from ..weights.shards import model_tensors
 
 
 class Resuming(transformers.Trainer):

@@ -10,14 +10,14 @@ from typing import Any
 from transformers import TrainerState
 from transformers.trainer_callback import ExportableState
 
-from .. import ranks
-from ..checkpoint import activity, contents, identity, state, trackers
+from ..checkpoint import contents, identity, state, trackers
 from ..checkpoint.folder import RunFolder
 from ..checkpoint.format import RUN, STATE, TRAINER_STATE
-from ..checkpoint.hub import upload
-from ..checkpoint.model_files import Files, to_json
-from ..checkpoint.saving import Saver, own_pieces
-from ..errors import Failure
+from ..checkpoint.upload import upload
+from ..checkpoint.writer import CheckpointWriter, own_pieces
+from ..runtime import activity, ranks
+from ..runtime.errors import Failure
+from ..weights.model_files import Files, to_json
 from .resuming import Resuming
 
 
@@ -28,9 +28,9 @@ class Saving(Resuming):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._folder = RunFolder(self.args.output_dir)
-        self._saver: Saver | None = None
+        self._saver: CheckpointWriter | None = None
         """There while this trainer holds the folder."""
-        self._base: contents.Base | None = None
+        self._base: contents.RunConstants | None = None
         self._stopping = 0
         """The signal that the ranks have agreed to stop on."""
         self._saved_step, self._saved_at = 0, time.monotonic()
@@ -44,9 +44,9 @@ class Saving(Resuming):
     def _keep(self) -> int | None:
         return max(self.args.save_total_limit or 0, 0) or None
 
-    def _base_of_run(self) -> contents.Base:
+    def _base_of_run(self) -> contents.RunConstants:
         if self._base is None:
-            self._base = contents.Base.of(self.model, self.sharded.source, self.processing_class)
+            self._base = contents.RunConstants.of(self.model, self.sharded.source, self.processing_class)
         return self._base
 
     def _start_save(self) -> None:
@@ -124,7 +124,7 @@ class Saving(Resuming):
             raise Failure(
                 f"{self._folder.checkpoint(self._saved_step)} could not be saved: {problem}.\n"
                 + (f"The earlier checkpoints are whole: {kept}. " if kept else "There is no earlier one. ")
-                + "Mend that, then run the same command again."
+                + "Fix that, then run the same command again."
             )
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:

@@ -2,31 +2,30 @@
 
 import math
 
-from .. import console, runtime
-from ..assembly import Sharded
-from ..sharding import nf4
+from ..models import nf4
+from ..parallel.sharded_model import ShardedModel
+from ..runtime import console, devices
 from .tuned import Tuned
 
 _LEAST_BUSY = 0.7
 
 
-def describe_model(sharded: Sharded) -> None:
+def describe_model(sharded: ShardedModel) -> None:
     weights = list(sharded.model.parameters())
     total = sum(math.prod(nf4.source_shape(weight)) for weight in weights)
     trainable = sum(weight.numel() for weight in weights if weight.requires_grad)
     name = sharded.source.name if sharded.source else sharded.model._get_name()
-    config, mesh = sharded.sharding, sharded.mesh
-    shape = " x ".join(f"{axis} {size}" for axis, size in zip(mesh.mesh_dim_names or (), mesh.shape, strict=True))
+    config = sharded.sharding
     precision = "the model's own" if config.precision == "auto" else config.precision
-    levers = [key for key in ("quantize", "cpu_offload", "activation_offload", "compile") if getattr(config, key)]
+    options = [key for key in ("quantize", "cpu_offload", "activation_offload", "compile") if getattr(config, key)]
     _row("model", f"{name}: {total:,} parameters, {trainable:,} trainable ({trainable / total:.2%})")
     _row(
         "sharding",
-        f"{sum(map(len, sharded.stacks))} blocks, mesh {shape} ({runtime.device_name(sharded.device)})",
+        f"{sum(map(len, sharded.stacks))} blocks, mesh {sharded.layout} ({devices.device_name(sharded.layout.device)})",
     )
     _row(
         "precision",
-        ", ".join([precision, f"activation_checkpointing {config.activation_checkpointing}", *levers]),
+        ", ".join([precision, f"activation_checkpointing {config.activation_checkpointing}", *options]),
     )
 
 

@@ -1,4 +1,4 @@
-"""The tuned path's data: raw rows in, balanced steps out."""
+"""The packed path's data: raw rows in, balanced steps out."""
 
 import functools
 from dataclasses import replace
@@ -7,24 +7,24 @@ from typing import Any
 import numpy as np
 from transformers import TrainingArguments
 
-from .. import console, ranks
-from ..assembly import Sharded, language_blocks
-from ..data.config import DataConfig
-from ..data.loader import Costs, Step, StepLoader, Steps
-from ..data.prepare import prepare_data
-from ..data.steps import Schedule, batch_size_of
+from ..data.batch.loader import Costs, Step, StepLoader, Steps
+from ..data.batch.schedule import Schedule, batch_size_of
+from ..data.cache.preparation import prepare_data
 from ..data.types import Examples, Prompt
-from ..errors import UserError
+from ..models import nf4
 from ..models.build import apply_chat_template, load_processor, tokenizer_of
-from ..models.config import ModelConfig
 from ..models.families import make_codec, patch_cost
 from ..models.generation import stop_at
 from ..models.hub import locate, source_of_loaded
 from ..models.names import unwrap
 from ..models.parts import parts_of
 from ..models.source import Source
-from ..sharding import nf4
-from .step import StepRunner
+from ..parallel.sharded_model import ShardedModel
+from ..recipe.data_config import DataConfig
+from ..recipe.model_config import ModelConfig
+from ..runtime import console, ranks
+from ..runtime.errors import UserError
+from ..step.runner import StepRunner
 
 _MOST_BAD = 0.05
 _EVALUATION_PASSES = 4
@@ -96,10 +96,10 @@ class Tuned:
         prepared.check_lengths(config)
         return prepared.eval
 
-    def attach(self, sharded: Sharded) -> None:
+    def attach(self, sharded: ShardedModel) -> None:
         stop_at(sharded.model, tokenizer_of(self.processor), self._stop_ids)
         self.runner = StepRunner(sharded, longest=min(self.config.max_length, self.config.token_budget))
-        blocks = language_blocks(sharded)
+        blocks = sharded.language_blocks
         weights = [weight for block in blocks for weight in block.parameters()] or list(sharded.model.parameters())
         body = sum(int(np.prod(nf4.source_shape(weight))) for weight in weights)
         text = self._model_config.get_text_config()
@@ -138,7 +138,7 @@ class Tuned:
 
     def spared_flops(self, step: Step) -> float:
         """The part of `flops` that shared beginnings save this rank."""
-        shared = [batch.sharing for batch in step.micro_batches if batch.sharing]
+        shared = [batch.prefixes for batch in step.micro_batches if batch.prefixes]
         return self._flops_per_cost * sum(len(each.spread) - len(each.kept) for each in shared)
 
     def without_bad_rows(self, step: Step, examples: Examples) -> Step:
@@ -159,7 +159,7 @@ class Tuned:
         if count > _MOST_BAD * len(examples):
             raise UserError(
                 f"{count} of {len(examples)} rows could not be decoded, which is over {_MOST_BAD:.0%}. "
-                "Mend the rows that are listed above."
+                "Fix the rows that are listed above."
             )
         return Step(
             step.micro_batches,

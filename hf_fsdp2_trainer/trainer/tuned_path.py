@@ -1,4 +1,4 @@
-"""The trainer on the tuned path. With no `data`, every method here steps aside."""
+"""The trainer on the packed path. With no `data`, every method here steps aside."""
 
 from typing import Any
 
@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from transformers import set_seed
 from transformers.trainer_utils import EvalLoopOutput
 
-from .. import console, ranks
-from ..data.loader import Step, StepLoader
-from ..errors import UserError
+from ..data.batch.loader import Step, StepLoader
 from ..models.build import tokenizer_of
 from ..models.generation import answer, room_for
+from ..runtime import console, ranks
+from ..runtime.errors import UserError
 from .own_data import OwnData
 from .tuned import Tuned
 

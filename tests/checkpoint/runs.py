@@ -9,11 +9,11 @@ import pytest
 from safetensors.torch import load_file
 from transformers import TrainerCallback
 
-from hf_fsdp2_trainer import ranks
-from hf_fsdp2_trainer.errors import Stopped
+from hf_fsdp2_trainer.runtime import ranks
+from hf_fsdp2_trainer.runtime.errors import Stopped
 from hf_fsdp2_trainer.trainer.core import FSDP2Trainer
-from tests.checkpoint.sharded import assert_same
 from tests.tiny import chats, read_jsonl, save_model, write_jsonl
+from tests.weights.sharded import assert_same
 
 ROWS = 11
 """In batches of 4 that is three steps an epoch, the last one short."""

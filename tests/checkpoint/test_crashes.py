@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from hf_fsdp2_trainer import ranks
+from hf_fsdp2_trainer.runtime import ranks
 from tests.checkpoint.runs import At, assert_same_run, checkpoints, finish, make, run, write_recipe
 from tests.ranks import Ranks, run_ranks
 

@@ -15,15 +15,15 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from transformers import TrainerCallback
 
-from hf_fsdp2_trainer import ranks
 from hf_fsdp2_trainer.checkpoint import folder as folder_module
 from hf_fsdp2_trainer.checkpoint import format as format_module
-from hf_fsdp2_trainer.checkpoint import host_memory, lock, saving
-from hf_fsdp2_trainer.checkpoint import weights as weights_module
+from hf_fsdp2_trainer.checkpoint import lock, writer
 from hf_fsdp2_trainer.checkpoint.format import WEIGHTS, Checkpoint
-from hf_fsdp2_trainer.errors import Failure, UserError
 from hf_fsdp2_trainer.models import hub
+from hf_fsdp2_trainer.runtime import host_memory, ranks
+from hf_fsdp2_trainer.runtime.errors import Failure, UserError
 from hf_fsdp2_trainer.trainer.core import FSDP2Trainer
+from hf_fsdp2_trainer.weights import pretrained as weights_module
 from tests.checkpoint.runs import (
     At,
     assert_same_run,
@@ -35,9 +35,9 @@ from tests.checkpoint.runs import (
     run,
     write_recipe,
 )
-from tests.checkpoint.sharded import assert_same, gathered
 from tests.ranks import run_ranks
 from tests.tiny import save_model, write_jsonl
+from tests.weights.sharded import assert_same, gathered
 
 EVERY_TWO = ("training.save_steps=2", "training.save_total_limit=3")
 
@@ -306,7 +306,7 @@ def test_a_lock_from_another_node_counts_only_while_it_beats(tmp_path, monkeypat
 
 def test_a_full_disk_leaves_the_earlier_checkpoints_whole(done, tmp_path):
     def work():
-        write = saving.write_safetensors
+        write = writer.write_safetensors
 
         def fill_up(path, *rest):
             if "_saving-4" in str(path) and ranks.rank() == 1:
@@ -314,12 +314,12 @@ def test_a_full_disk_leaves_the_earlier_checkpoints_whole(done, tmp_path):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             return write(path, *rest)
 
-        saving.write_safetensors = fill_up
+        writer.write_safetensors = fill_up
         with pytest.raises(Failure, match=r"(?s)checkpoint-4 could not .*disk is full.*whole: checkpoint-2\."):
             run(done.recipe, tmp_path, "training.save_steps=2", "training.save_total_limit=1")
         ranks.barrier()
         assert [path.name for path in tmp_path.glob("*/")] == ["checkpoint-2"]
-        saving.write_safetensors = write
+        writer.write_safetensors = write
         run(done.recipe, tmp_path)
 
     run_ranks(2, work)
@@ -328,8 +328,8 @@ def test_a_full_disk_leaves_the_earlier_checkpoints_whole(done, tmp_path):
 
 def test_training_goes_on_during_a_save_unless_the_host_has_no_room(done, tmp_path, capfd):
     def work():
-        write, go, weights = saving.write_safetensors, threading.Event(), {}
-        saving.write_safetensors = lambda *given: go.wait(60) and write(*given)
+        write, go, weights = writer.write_safetensors, threading.Event(), {}
+        writer.write_safetensors = lambda *given: go.wait(60) and write(*given)
 
         def two_steps_later():
             assert not (tmp_path / "a" / "checkpoint-2").exists()
@@ -343,8 +343,8 @@ def test_training_goes_on_during_a_save_unless_the_host_has_no_room(done, tmp_pa
         saved = Checkpoint(tmp_path / "a" / "checkpoint-2").tensors(WEIGHTS)
         assert_same({name: tensor.whole() for name, tensor in saved.items()}, weights)
 
-        saving.available_bytes = lambda: 1000
-        saving.write_safetensors = lambda *given: time.sleep(0.3) or write(*given)
+        writer.available_bytes = lambda: 1000
+        writer.write_safetensors = lambda *given: time.sleep(0.3) or write(*given)
         there = At(3, (tmp_path / "b" / "checkpoint-2" / "manifest.json").stat)
         run(done.recipe, tmp_path / "b", *EVERY_TWO, callbacks=[there])
 

@@ -19,9 +19,9 @@ from transformers import (
     TrainingArguments,
 )
 
-from hf_fsdp2_trainer import ranks
 from hf_fsdp2_trainer.commands import export
-from hf_fsdp2_trainer.errors import Stopped, UserError
+from hf_fsdp2_trainer.runtime import ranks
+from hf_fsdp2_trainer.runtime.errors import Stopped, UserError
 from hf_fsdp2_trainer.trainer.core import FSDP2Trainer
 from tests import tiny_vision
 from tests.checkpoint.runs import (
@@ -36,9 +36,9 @@ from tests.checkpoint.runs import (
     signal_at,
     write_recipe,
 )
-from tests.checkpoint.sharded import assert_same, gathered
 from tests.ranks import run_ranks
 from tests.tiny import save_model, write_jsonl
+from tests.weights.sharded import assert_same, gathered
 
 LORA = ["lora.r=2", "lora.modules_to_save=[norm]"]
 
@@ -97,7 +97,7 @@ def watched(recipe, out, overrides, stop_at):
     def train(step, unwatched=trainer.tuned.runner.train):
         for batch in step.micro_batches:
             row = batch.inputs["input_ids"][0]
-            numbers = re.findall(r"#(\d+)#", tokenizer.decode(row[batch.sharing.spread] if batch.sharing else row))
+            numbers = re.findall(r"#(\d+)#", tokenizer.decode(row[batch.prefixes.spread] if batch.prefixes else row))
             seen.extend((trainer.state.global_step, int(number)) for number in numbers)
         return unwatched(step)
 
@@ -175,7 +175,7 @@ def test_a_full_run_resumes_without_reading_the_base_weights(tmp_path):
     recipe = write_recipe(tmp_path)
 
     def work():
-        from hf_fsdp2_trainer.checkpoint import load
+        from hf_fsdp2_trainer.weights import load
 
         run(recipe, tmp_path / "out", stop_at=2)
         written, assign = [], load.assign

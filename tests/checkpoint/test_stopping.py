@@ -10,23 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from hf_fsdp2_trainer import ranks
-from hf_fsdp2_trainer.checkpoint import activity, tensors
-from hf_fsdp2_trainer.errors import Failure
-from hf_fsdp2_trainer.trainer import stopping
-from tests.checkpoint.runs import (
-    At,
-    checkpoints,
-    finish,
-    make,
-    metrics,
-    result,
-    run,
-    signal_at,
-    write_recipe,
-)
-from tests.checkpoint.sharded import assert_same
+from hf_fsdp2_trainer.runtime import activity, ranks, signals
+from hf_fsdp2_trainer.runtime.errors import Failure
+from hf_fsdp2_trainer.weights import stored
+from tests.checkpoint.runs import At, checkpoints, finish, make, metrics, result, run, signal_at, write_recipe
 from tests.ranks import Ranks, free_port, run_ranks
+from tests.weights.sharded import assert_same
 
 ROOT = Path(__file__).parents[2]
 
@@ -53,7 +42,7 @@ def test_each_signal_finishes_the_step_saves_and_exits_75(recipe, tmp_path, capf
 
 def test_a_second_ctrl_c_quits_at_once(recipe, tmp_path):
     def work():
-        stopping._ECHO_SECONDS = 0
+        signals._ECHO_SECONDS = 0
         with pytest.raises(KeyboardInterrupt):
             run(recipe, tmp_path, callbacks=[signal_at(2, signal.SIGINT), signal_at(2, signal.SIGINT)])
 
@@ -91,12 +80,12 @@ def test_a_stall_in_the_export_ends_too_but_a_slow_export_does_not(recipe, tmp_p
     def work():
         trainer = make(recipe, tmp_path, "sharding.replicas=2")  # rank 1 is never asked for rows
         trainer._watchdog._limit = 4 + ranks.rank()
-        plain = tensors.as_bytes
-        tensors.as_bytes = lambda rows: time.sleep(0.3) or plain(rows)
+        plain = stored.as_bytes
+        stored.as_bytes = lambda rows: time.sleep(0.3) or plain(rows)
         trainer.save_model()
         print("the slow export is done", flush=True)
         trainer._watchdog._limit = 1 + ranks.rank()
-        tensors.as_bytes = lambda rows: time.sleep(600)
+        stored.as_bytes = lambda rows: time.sleep(600)
         trainer.save_model()
 
     assert Ranks(2, work).exit_codes(timeout=120) == [1, 1]

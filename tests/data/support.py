@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from hf_fsdp2_trainer.data.config import DataConfig
-from hf_fsdp2_trainer.data.prepare import prepare_data
-from hf_fsdp2_trainer.errors import UserError
+from hf_fsdp2_trainer.data.cache.preparation import prepare_data
+from hf_fsdp2_trainer.recipe.data_config import DataConfig
+from hf_fsdp2_trainer.runtime.errors import UserError
 from tests.tiny import byte_tokenizer
 
 TOKENIZER = byte_tokenizer()

@@ -6,10 +6,10 @@ import datasets
 import pytest
 from transformers.utils import chat_template_utils
 
-from hf_fsdp2_trainer.data.columns import Row
-from hf_fsdp2_trainer.data.config import DataConfig
-from hf_fsdp2_trainer.data.formats import read_row
-from hf_fsdp2_trainer.data.prepare import prepare_data
+from hf_fsdp2_trainer.data.cache.preparation import prepare_data
+from hf_fsdp2_trainer.data.chat.formats import read_row
+from hf_fsdp2_trainer.data.read.columns import Row
+from hf_fsdp2_trainer.recipe.data_config import DataConfig
 from tests.data.support import (
     TOKENIZER,
     assistant,

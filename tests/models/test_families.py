@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 
-from hf_fsdp2_trainer.data.config import DataConfig
-from hf_fsdp2_trainer.data.media import resolve
+from hf_fsdp2_trainer.data.media.resolve import resolve
 from hf_fsdp2_trainer.data.types import BadRow
-from hf_fsdp2_trainer.errors import UserError
 from hf_fsdp2_trainer.models.families import make_codec, patch_cost, worst_case
 from hf_fsdp2_trainer.models.parts import part_of_module, parts_of
+from hf_fsdp2_trainer.recipe.data_config import DataConfig
+from hf_fsdp2_trainer.runtime.errors import UserError
 from tests.tiny_vision import FAMILIES, config_and_processor, mixed_rows, picture, row, write_video
 from tests.vision_reference import stock_inputs
 

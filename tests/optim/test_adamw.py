@@ -14,10 +14,9 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torchao.optim import AdamW8bit
 
 from hf_fsdp2_trainer import optim
-from hf_fsdp2_trainer.errors import UserError
 from hf_fsdp2_trainer.optim import LeanAdamW, rounding
-
-from ..ranks import run_ranks
+from hf_fsdp2_trainer.runtime.errors import UserError
+from tests.ranks import run_ranks
 
 
 def start(shape=(37, 300), dtype=torch.float32):

@@ -6,8 +6,7 @@ from contextlib import redirect_stderr, redirect_stdout
 
 import hf_fsdp2_trainer.commands.plan  # noqa: F401  (imported once here, not once in each process)
 from hf_fsdp2_trainer import cli
-
-from ..ranks import run_ranks
+from tests.ranks import run_ranks
 
 
 def plan(*arguments):

@@ -17,11 +17,10 @@ from hf_fsdp2_trainer import FSDP2Trainer
 from hf_fsdp2_trainer.planning.job import Job
 from hf_fsdp2_trainer.planning.timeline import peak
 from hf_fsdp2_trainer.planning.trace import trace
-from hf_fsdp2_trainer.recipe import load_recipe
-
-from ..ranks import run_ranks
-from ..tiny import save_model, write_jsonl
-from ..tiny_vision import picture, row, save_vision_model
+from hf_fsdp2_trainer.recipe.loading import load_recipe
+from tests.ranks import run_ranks
+from tests.tiny import save_model, write_jsonl
+from tests.tiny_vision import picture, row, save_vision_model
 
 # Eight blocks, so that one of the planner's six stands for three.
 BODY = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 8}
@@ -38,13 +37,13 @@ BARE_TEMPLATE = (
 class Case:
     model: str
     ranks: int
-    recomputation: str
+    checkpointing: str
     precision: str
     lora: bool = False
     more: tuple[str, ...] = ()
 
     def __str__(self):
-        words = [self.model, "lora" if self.lora else "full", self.ranks, self.recomputation, self.precision]
+        words = [self.model, "lora" if self.lora else "full", self.ranks, self.checkpointing, self.precision]
         return "-".join(map(str, [*words, *(setting.split(".")[1] for setting in self.more)]))
 
 
@@ -92,7 +91,7 @@ def write_recipe(folder, case, scale=1):
         "model": model,
         "lora": {"r": 8} if case.lora else None,
         "data": data,
-        "sharding": {"activation_checkpointing": case.recomputation, "precision": case.precision},
+        "sharding": {"activation_checkpointing": case.checkpointing, "precision": case.precision},
         "training": {"output_dir": str(folder / "out"), "save_strategy": "no", "dataloader_num_workers": 0},
         "hardware": {"gpus": case.ranks},
     }

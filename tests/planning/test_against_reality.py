@@ -8,9 +8,8 @@ import torch
 
 from hf_fsdp2_trainer import FSDP2Trainer
 from hf_fsdp2_trainer.planning.job import Job
-
-from ..ranks import run_ranks
-from .reality import CASES, compare, planned, write_recipe
+from tests.planning.reality import CASES, compare, planned, write_recipe
+from tests.ranks import run_ranks
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="the counter needs glibc and cc")

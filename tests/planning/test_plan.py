@@ -7,18 +7,17 @@ from dataclasses import replace
 import pytest
 from transformers import AutoConfig
 
-from hf_fsdp2_trainer.planning.config import Hardware, parse_size
 from hf_fsdp2_trainer.planning.fit import Search
-from hf_fsdp2_trainer.planning.gpus import GPUS, peak_flops
 from hf_fsdp2_trainer.planning.job import Job
-from hf_fsdp2_trainer.planning.plan import Plan
+from hf_fsdp2_trainer.planning.planner import Plan
 from hf_fsdp2_trainer.planning.speed import Batch, estimate
 from hf_fsdp2_trainer.planning.timeline import Span, Transfer, Work
 from hf_fsdp2_trainer.planning.trace import trace
-from hf_fsdp2_trainer.recipe import bundled, load_recipe
-
-from ..ranks import run_ranks
-from .commands import plan, plan_json
+from hf_fsdp2_trainer.recipe.hardware_config import Hardware, parse_size
+from hf_fsdp2_trainer.recipe.loading import bundled, load_recipe
+from hf_fsdp2_trainer.runtime.gpus import GPUS, peak_flops
+from tests.planning.commands import plan, plan_json
+from tests.ranks import run_ranks
 
 
 def with_layers(folder, name, layers, depth=None):
@@ -86,9 +85,9 @@ def test_more_gpus_do_not_cure_activations():
 @pytest.mark.slow
 def test_fit_cures_activations():
     code, out, _ = plan(*NO_RECOMPUTATION, "--fit", "--json")
-    mended = json.loads(out)
-    assert (code, mended["fits"], mended["changes_numbers"]) == (0, True, [])
-    assert mended["overrides"] == ["sharding.activation_checkpointing=full"]
+    fixed = json.loads(out)
+    assert (code, fixed["fits"], fixed["changes_numbers"]) == (0, True, [])
+    assert fixed["overrides"] == ["sharding.activation_checkpointing=full"]
 
 
 @pytest.fixture

@@ -7,11 +7,10 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from hf_fsdp2_trainer import FSDP2Trainer
-from hf_fsdp2_trainer.recipe import bundled
-
-from .. import tiny, tiny_vision
-from ..ranks import run_ranks
-from .commands import plan_json
+from hf_fsdp2_trainer.recipe.loading import bundled
+from tests import tiny, tiny_vision
+from tests.planning.commands import plan_json
+from tests.ranks import run_ranks
 
 GPUS = {
     "llama-70b-full": 32,

@@ -8,7 +8,7 @@ import transformers
 from transformers import TrainingArguments
 
 from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ShardingConfig
-from hf_fsdp2_trainer.trainer import arguments
+from hf_fsdp2_trainer.recipe import training_fields
 from tests import tiny
 from tests.ranks import run_ranks
 
@@ -22,7 +22,12 @@ OVERRIDDEN = """
 
 
 def test_every_field_is_classed_once():
-    classed = [*arguments.AS_STOCK, *arguments.TRANSLATED, *arguments.OWN_DATA_ONLY, *arguments.REFUSED]
+    classed = [
+        *training_fields.AS_STOCK,
+        *training_fields.TRANSLATED,
+        *training_fields.COLLATED_ONLY,
+        *training_fields.REFUSED,
+    ]
     assert sorted(classed) == sorted(field.name for field in dataclasses.fields(TrainingArguments))
 
 
@@ -39,7 +44,7 @@ def test_the_constructor_takes_the_stock_arguments_in_their_order():
 
 def test_what_can_not_take_effect_is_refused(tmp_path):
     folder = tiny.save_model(tmp_path / "model")
-    tuned = {"data": DataConfig(), "train_dataset": tiny.chats(4)}
+    packed = {"data": DataConfig(), "train_dataset": tiny.chats(4)}
 
     class OwnLoss(FSDP2Trainer):
         def compute_loss(self, *args, **kwargs): ...
@@ -51,10 +56,10 @@ def test_what_can_not_take_effect_is_refused(tmp_path):
         ({"accelerator_config": {"split_batches": True}}, {}, "split_batches"),
         ({"fsdp": True, "fsdp_config": {"min_num_params": 10}}, {}, "min_num_params"),
         ({"fsdp": True, "fsdp_config": {"cpu_offload": True}}, {"sharding": ShardingConfig()}, "disagree"),
-        ({"gradient_accumulation_steps": 2}, tuned, "data.batch_size"),
-        ({"eval_strategy": "epoch"}, tuned, "nothing to evaluate on"),
-        ({}, tuned | {"compute_loss_func": print}, "changes its meaning"),
-        ({}, tuned | {"compute_metrics": print}, "compute_metrics"),
+        ({"gradient_accumulation_steps": 2}, packed, "data.batch_size"),
+        ({"eval_strategy": "epoch"}, packed, "nothing to evaluate on"),
+        ({}, packed | {"compute_loss_func": print}, "changes its meaning"),
+        ({}, packed | {"compute_metrics": print}, "compute_metrics"),
     ]
 
     def work():
@@ -62,7 +67,7 @@ def test_what_can_not_take_effect_is_refused(tmp_path):
             with pytest.raises(ValueError, match=said):
                 FSDP2Trainer(str(folder), TrainingArguments(tmp_path, **settings), **keywords)
         with pytest.raises(ValueError, match="changes its meaning"):
-            OwnLoss(str(folder), TrainingArguments(tmp_path), **tuned)
+            OwnLoss(str(folder), TrainingArguments(tmp_path), **packed)
 
     run_ranks(0, work)
 

@@ -5,10 +5,11 @@ import torch
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM
 
-from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ShardingConfig, runtime
+from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ShardingConfig
+from hf_fsdp2_trainer.runtime import devices
 from tests import reference, tiny
 from tests.ranks import run_ranks
-from tests.trainer.test_tuned import EPS, LINEARS, RATE, ROWS, arguments
+from tests.trainer.test_packed import EPS, LINEARS, RATE, ROWS, arguments
 
 pytestmark = pytest.mark.gpu
 
@@ -83,7 +84,7 @@ def test_offload_frees_the_device(llama, tmp_path):
 
 def test_generation_under_lora_and_cpu_offload(llama, tmp_path):
     def work():
-        runtime.start()
+        devices.start()
         request = {"input_ids": torch.arange(5, device="cuda")[None], "max_new_tokens": 6}
         trainer = trainer_for(llama, tmp_path, LoraConfig(r=4), precision="fp32", cpu_offload=True)
         whole = AutoModelForCausalLM.from_pretrained(llama).cuda()

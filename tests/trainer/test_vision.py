@@ -9,8 +9,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback, TrainingArguments
 
-from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ModelConfig, ShardingConfig, cli, ranks
+from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ModelConfig, ShardingConfig, cli
 from hf_fsdp2_trainer.models.parts import parts_of
+from hf_fsdp2_trainer.runtime import ranks
 from tests.ranks import run_ranks
 from tests.reference import assert_sharded, whole_weights
 from tests.tiny import read_jsonl, save_model, write_jsonl
@@ -400,7 +401,7 @@ def test_evaluate_stops_at_or_skips_an_image_that_does_not_decode(models, tmp_pa
 
 @pytest.mark.slow
 def test_real_smolvlm_has_the_stock_first_losses(tmp_path):
-    from hf_fsdp2_trainer.recipe import bundled
+    from hf_fsdp2_trainer.recipe.loading import bundled
 
     charts = bundled("recipes") / "data" / "charts"
     rows = [row(("image", str(charts / f"00{at}.png")), "What is it?", answer="A bar chart.") for at in range(3)]

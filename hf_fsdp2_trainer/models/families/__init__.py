@@ -3,9 +3,9 @@
 from importlib import import_module
 from typing import Any
 
-from ...data.config import DataConfig
 from ...data.types import MediaCodec
-from ...errors import UserError
+from ...recipe.data_config import DataConfig
+from ...runtime.errors import UserError
 from .base import Family
 
 # By `config.model_type`. Imported on first use: a text run needs no image or video library.

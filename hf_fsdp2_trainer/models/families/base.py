@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...data.config import DataConfig
 from ...data.types import MediaCodec
+from ...recipe.data_config import DataConfig
 
 CHANGED = "its images or videos do not match its tokens. A file may have changed since the data was prepared."
 

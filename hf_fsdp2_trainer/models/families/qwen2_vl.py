@@ -11,8 +11,8 @@ from transformers import MODEL_MAPPING
 from transformers.utils.generic import is_flash_attention_requested
 from transformers.vision_utils import get_vision_cu_seqlens
 
-from ...data.config import DataConfig
 from ...data.types import MediaCodec
+from ...recipe.data_config import DataConfig
 from .base import Family, room_for_media
 
 # Attention in the tower grows with the image. Costs are counted for one of about 450 x 450 pixels.

@@ -10,11 +10,11 @@ import torch
 from qwen_vl_utils.vision_process import MAX_RATIO, smart_nframes, smart_resize
 from torchvision.transforms import functional as transforms
 
-from ... import console
-from ...data import images, videos
-from ...data.config import DataConfig
+from ...data.media import images, videos
 from ...data.types import BadRow, Media, MediaKind
-from ...errors import UserError
+from ...recipe.data_config import DataConfig
+from ...runtime import console
+from ...runtime.errors import UserError
 from .base import CHANGED, room_for_media
 
 if TYPE_CHECKING:

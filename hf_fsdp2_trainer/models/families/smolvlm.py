@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from ... import console
-from ...data import images
-from ...data.config import DataConfig
+from ...data.media import images
 from ...data.types import BadRow, Media, MediaCodec, MediaKind
-from ...errors import UserError
+from ...recipe.data_config import DataConfig
+from ...runtime import console
+from ...runtime.errors import UserError
 from .base import CHANGED, Family, room_for_media
 
 

@@ -1,0 +1,1 @@
+"""Examples to the batches of one rank."""

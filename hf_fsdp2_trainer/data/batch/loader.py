@@ -1,0 +1,170 @@
+"""This rank's micro-batches, one optimizer step at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from ..types import IGNORE, BadRow, Example, Examples, MediaCodec
+from .packing import Round, busy_and_elapsed, deal
+from .prefixes import SharedPrefixes, share_prefixes
+from .schedule import Schedule
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Examples joined into one row, with no padding."""
+
+    inputs: dict[str, Any]
+    lengths: tuple[int, ...]
+    positions: Tensor
+    """The places in the row that predict a label."""
+    targets: Tensor
+    prefixes: SharedPrefixes | None = None
+    """With it, `inputs` and `positions` are of the short row, and `lengths` still of whole examples."""
+
+    def map(self, move: Any) -> "MicroBatch":
+        inputs = {key: move(value) if isinstance(value, Tensor) else value for key, value in self.inputs.items()}
+        prefixes = self.prefixes and SharedPrefixes(move(self.prefixes.kept), move(self.prefixes.spread))
+        return MicroBatch(inputs, self.lengths, move(self.positions), move(self.targets), prefixes)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One rank's micro-batches, and the counts over all ranks."""
+
+    micro_batches: list[MicroBatch]
+    examples: int
+    tokens: int
+    label_tokens: int
+    indices: tuple[int, ...] = ()
+    """The examples of all ranks."""
+    bad: dict[int, str] = field(default_factory=dict)
+    """This rank's examples that could not be decoded, and why. The counts still include them."""
+
+    def pin_memory(self) -> "Step":
+        return replace(self, micro_batches=[batch.map(Tensor.pin_memory) for batch in self.micro_batches])
+
+
+@dataclass(frozen=True)
+class Costs:
+    """An example's work, in units of one token's way through the blocks."""
+
+    per_token_pair: float = 0.0
+    per_label: float = 0.0
+    per_patch: float = 0.0
+
+    def of(self, examples: Examples, indices: np.ndarray) -> list[float]:
+        lengths = examples.lengths[indices].astype(np.float64)
+        attention = self.per_token_pair * lengths**2
+        ends = self.per_label * examples.label_counts[indices] + self.per_patch * examples.patches[indices]
+        return (lengths + attention + ends).tolist()
+
+
+def join(examples: list[Example], extras: dict[str, Any] | None = None) -> MicroBatch:
+    """With no examples, two tokens that teach nothing: an idle rank must still run every collective."""
+    rows = [example.input_ids for example in examples] or [np.zeros(2)]
+    shifted = [np.append(example.labels[1:], IGNORE) for example in examples] or [np.full(2, IGNORE)]
+
+    def joined(arrays: list[np.ndarray]) -> Tensor:
+        return torch.from_numpy(np.concatenate(arrays).astype(np.int64))
+
+    targets = joined(shifted)
+    positions = (targets != IGNORE).nonzero().squeeze(1)
+    inputs = {
+        "input_ids": joined(rows)[None],
+        "position_ids": joined([np.arange(len(row)) for row in rows])[None],
+    }
+    return MicroBatch(inputs | (extras or {}), tuple(map(len, rows)), positions, targets[positions])
+
+
+def _shortened(batch: MicroBatch, examples: list[Example]) -> MicroBatch:
+    if len(examples) < 2 or any(example.media for example in examples):  # two images have the same tokens
+        return batch
+    if (prefixes := share_prefixes([example.input_ids for example in examples])) is None:
+        return batch
+    inputs = {key: value[..., prefixes.kept] for key, value in batch.inputs.items()}
+    return MicroBatch(inputs, batch.lengths, prefixes.spread[batch.positions], batch.targets, prefixes)
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Makes the step for an `(epoch, step)`. Loader workers get a copy."""
+
+    examples: Examples
+    schedule: Schedule
+    costs: Costs
+    budget: int | None
+    """Tokens in a micro-batch. None is one example in each."""
+    codec: MediaCodec | None
+    rank: int
+    world_size: int
+
+    def _deal(self, indices: np.ndarray) -> tuple[list[Round], list[float]]:
+        costs = self.costs.of(self.examples, indices)
+        return deal(self.examples.lengths[indices].tolist(), costs, self.world_size, self.budget), costs
+
+    def __getitem__(self, key: tuple[int, int]) -> Step:
+        indices = self.schedule.examples_of(*key)
+        bad: dict[int, str] = {}
+        rounds, _ = self._deal(indices)
+        batches = [self._micro_batch(indices[round_[self.rank]].tolist(), bad) for round_ in rounds]
+        tokens, labels = (int(counts[indices].sum()) for counts in (self.examples.lengths, self.examples.label_counts))
+        return Step(batches, len(indices), tokens, labels, tuple(indices.tolist()), bad)
+
+    def _micro_batch(self, indices: list[int], bad: dict[int, str]) -> MicroBatch:
+        if self.codec is None:
+            examples = [self.examples[index] for index in indices]
+            return _shortened(join(examples), examples)
+        examples, decoded = [], []
+        for index in indices:
+            example = self.examples[index]
+            try:
+                decoded.append(self.codec.decode(example.input_ids, example.media))
+                examples.append(example)
+            except BadRow as error:
+                bad[index] = f"{example.where}: {error}"
+        return _shortened(join(examples, self.codec.collate(decoded, packed=True) if examples else None), examples)
+
+    def busy_share(self, sample: int = 50) -> float:
+        """The share of the time that the mean rank has work, over the first steps."""
+        steps = range(min(len(self.schedule), sample))
+        times = [busy_and_elapsed(*self._deal(self.schedule.examples_of(0, step))) for step in steps]
+        return sum(busy for busy, _ in times) / sum(elapsed for _, elapsed in times)
+
+
+class StepLoader:
+    """What `Trainer` iterates over. `options` go to torch's `DataLoader`."""
+
+    def __init__(self, steps: Steps, **options: Any) -> None:
+        self.steps, self.dataset = steps, steps.examples
+        self._keys: list[tuple[int, int]] = []
+        self._epoch = self._skip = 0
+        # With a generator of its own, starting an epoch draws nothing from the model's random numbers.
+        self._loader: DataLoader[Step] = DataLoader(
+            steps,  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=self._keys,
+            generator=torch.Generator(),
+            **options,
+        )
+
+    def __len__(self) -> int:
+        return len(self.steps.schedule)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def skipping(self, count: int) -> "StepLoader":
+        """Start the next pass, and only that one, at this step."""
+        self._skip = count
+        return self
+
+    def __iter__(self) -> Iterator[Step]:
+        self._keys[:] = [(self._epoch, step) for step in range(self._skip, len(self))]
+        self._skip = 0
+        return iter(self._loader)

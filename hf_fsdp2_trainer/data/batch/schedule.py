@@ -1,0 +1,42 @@
+"""Which examples make up each optimizer step: a function of the data, the seed and the step alone."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...recipe.data_config import DataConfig
+
+
+def batch_size_of(config: DataConfig, lengths: np.ndarray) -> int:
+    """Examples in one optimizer step."""
+    if config.batch_tokens is not None:
+        return max(1, round(config.batch_tokens / float(lengths.mean())))
+    assert config.batch_size is not None
+    return config.batch_size
+
+
+@dataclass(frozen=True)
+class Schedule:
+    examples: int
+    batch_size: int
+    seed: int | None
+    """None keeps file order."""
+    drop_last: bool = False
+
+    def __len__(self) -> int:
+        """Steps in an epoch."""
+        whole, rest = divmod(self.examples, self.batch_size)
+        return whole + bool(rest and not self.drop_last)
+
+    def examples_of(self, epoch: int, step: int) -> np.ndarray:
+        start = step * self.batch_size
+        if self.seed is None:
+            return np.arange(start, min(start + self.batch_size, self.examples))
+        return _shuffled(self.examples, self.seed, epoch)[start : start + self.batch_size]
+
+
+@functools.lru_cache(maxsize=1)
+def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
+    # NumPy promises that this generator's stream never changes, so a run resumes on any version.
+    return np.random.RandomState([seed % 2**32, epoch]).permutation(count)

@@ -1,0 +1,1 @@
+"""Tokenised examples on disk, made once and the same on every rank."""

@@ -1,0 +1,177 @@
+"""Folders of prepared examples. One appears under its name only when it is whole, and then never changes."""
+
+import json
+import os
+import shutil
+import time
+import uuid
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from .store import ARRAYS
+
+_FILES = (*(f"{name}.bin" for name in ARRAYS), "bad.jsonl", "files.jsonl")
+_ABANDONED_SECONDS = 24 * 3600
+
+
+class Bad(NamedTuple):
+    file: int
+    position: int
+    problem: str
+
+
+@dataclass
+class Tally:
+    """What was found in a source."""
+
+    rows: int = 0
+    bad: int = 0
+    cut_tokens: int = 0
+    facts: Counter[str] = field(default_factory=Counter)
+    first: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """For each fact, the file and position of the first row that has it."""
+
+    def add(self, other: "Tally") -> None:
+        self.rows += other.rows
+        self.bad += other.bad
+        self.cut_tokens += other.cut_tokens
+        # Rows can each have columns of their own, and the tally must not grow with them.
+        facts = [
+            f for f in other.facts if f in self.facts or len(self.facts) < 200 or not f.startswith(("unused:", "role:"))
+        ]
+        for fact in facts:
+            self.facts[fact] += other.facts[fact]
+            self.first.setdefault(fact, other.first[fact])
+
+
+def default_root() -> Path:
+    from huggingface_hub import constants
+
+    return Path(os.environ.get("HF_ASSETS_CACHE") or constants.HF_ASSETS_CACHE) / "hf-fsdp2-trainer"
+
+
+def scratch_folder(root: Path) -> Path:
+    root.mkdir(parents=True, exist_ok=True)
+    for old in root.glob("*.partial"):  # Left by a killed run.
+        with suppress(OSError, ValueError):
+            if time.time() - max(path.stat().st_mtime for path in (old, *old.iterdir())) > _ABANDONED_SECONDS:
+                shutil.rmtree(old)
+    folder = root / f"{uuid.uuid4().hex}.partial"
+    folder.mkdir()
+    return folder
+
+
+def publish(scratch: Path, folder: Path) -> None:
+    if folder.exists() and not is_whole(folder):
+        shutil.rmtree(folder, ignore_errors=True)
+    try:
+        scratch.rename(folder)
+    except OSError:
+        if not is_whole(folder):  # Else another job has just made the same.
+            raise
+        shutil.rmtree(scratch)
+
+
+def _meta(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "meta.json").read_text())
+
+
+def is_whole(folder: Path) -> bool:
+    try:
+        return all((folder / name).stat().st_size == size for name, size in _meta(folder)["sizes"].items())
+    except (OSError, ValueError, KeyError):
+        return False
+
+
+def find(root: Path, key: str, folders: list[str]) -> Iterator[Path]:
+    """`folders` are where media are looked for. They matter only to data that names media files."""
+    for folder in sorted(root.glob(f"{key}-*")):
+        if is_whole(folder):
+            meta = _meta(folder)
+            if meta["folders"] in (None, folders) and meta["state"] == _state_of(media_files(folder)):
+                yield folder
+
+
+def _state_of(paths: Iterable[str]) -> str:
+    state = xxhash.xxh3_64()
+    for path in paths:
+        try:
+            stat = os.stat(path)
+            state.update(b"%d %d," % (stat.st_size, stat.st_mtime_ns))
+        except (OSError, ValueError):
+            state.update(b"none,")
+    return state.hexdigest()
+
+
+def _lines(path: Path) -> Iterator[Any]:
+    with path.open() as file:
+        yield from map(json.loads, file)
+
+
+def media_files(folder: Path) -> Iterator[str]:
+    return _lines(folder / "files.jsonl")
+
+
+def bad_rows(folder: Path) -> Iterator[Bad]:
+    return (Bad(*entry) for entry in _lines(folder / "bad.jsonl"))
+
+
+def tally_of(folder: Path) -> Tally:
+    tally = _meta(folder)["tally"]
+    return Tally(**tally | {"facts": Counter(tally["facts"])})
+
+
+class EntryWriter:
+    """Use in a `with` block, which removes whatever `finish` has not published."""
+
+    def __init__(self, root: Path) -> None:
+        self.tally = Tally()
+        self._root = root
+        self._scratch = scratch_folder(root)
+        self._stack = ExitStack()
+        self._stack.callback(shutil.rmtree, self._scratch, ignore_errors=True)
+        self._files = {name: self._stack.enter_context((self._scratch / name).open("wb")) for name in _FILES}
+        self._content = xxhash.xxh3_64()
+
+    def __enter__(self) -> "EntryWriter":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._stack.close()
+
+    def add(self, arrays: dict[str, np.ndarray], tally: Tally, bad: list[Bad], files: list[str]) -> None:
+        arrays["index"]["start"] += self._files["learned.bin"].tell()
+        arrays["index"]["extra_start"] += self._files["extras.bin"].tell()
+        arrays["index"]["row"] += self.tally.rows
+        self.tally.add(tally)
+        contents = {f"{name}.bin": array.tobytes() for name, array in arrays.items()}
+        for name, entries in (("bad.jsonl", bad), ("files.jsonl", files)):
+            contents[name] = "".join(json.dumps(entry) + "\n" for entry in entries).encode()
+        for name, content in contents.items():
+            self._files[name].write(content)
+            self._content.update(content)
+
+    def finish(self, key: str, folders: list[str]) -> Path:
+        sizes = {name: file.tell() for name, file in self._files.items()}
+        for file in self._files.values():
+            file.flush()
+            os.fsync(file.fileno())
+        meta = {
+            "sizes": sizes,
+            "tally": vars(self.tally),
+            "folders": folders if sizes["files.jsonl"] else None,
+            "state": _state_of(media_files(self._scratch)),
+        }
+        text = json.dumps(meta, sort_keys=True)
+        (self._scratch / "meta.json").write_text(text)
+        self._content.update(text.encode())
+        folder = self._root / f"{key}-{self._content.hexdigest()}"
+        publish(self._scratch, folder)
+        return folder

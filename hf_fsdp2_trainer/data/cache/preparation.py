@@ -1,0 +1,140 @@
+"""From the `data` section to examples: tokenised once for the job, cached, and the same on every rank."""
+
+import os
+import re
+import sys
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ...recipe.data_config import DataConfig
+from ...runtime.errors import UserError
+from ..read import columns as column_names
+from ..read.origins import Origin, from_python
+from ..read.sources import find_sources
+from ..types import MediaCodec
+from . import entries
+from .builder import Builder
+from .source_report import Report
+from .store import CachedSource, Holdout, StoredExamples
+
+
+@dataclass
+class Prepared:
+    train: StoredExamples | None
+    eval: StoredExamples | None
+    notes: list[str]
+    """Lines for the opening summary."""
+    reports: dict[str, list[Report]] = field(default_factory=dict)
+    """For each source, under `train` or `eval`."""
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The tokens that end the learned turns, at which generation has to stop."""
+        reports = [report for own in self.reports.values() for report in own]
+        return sorted({int(number) for report in reports for number in report.with_prefix("stop:")})
+
+    def check_lengths(self, config: DataConfig) -> None:
+        """Training takes no example that is longer than a forward pass."""
+        for examples in (self.train, self.eval):
+            if examples and (longest := int(examples.lengths.max())) > config.token_budget:
+                raise UserError(
+                    f"{examples[int(examples.lengths.argmax())].where}: the example has {longest} tokens, "
+                    f"and data.micro_batch_tokens allows {config.token_budget} in a forward pass.\n"
+                    "Raise data.micro_batch_tokens, or lower data.max_length to cut such examples."
+                )
+
+
+def prepare_data(
+    config: DataConfig,
+    processor: Any,
+    *,
+    codec: MediaCodec | None = None,
+    train_rows: Any = None,
+    eval_rows: Any = None,
+    seed: int = 42,
+    folder: str | os.PathLike[str] | None = None,
+    need_train: bool = True,
+    tolerant: bool = False,
+) -> Prepared:
+    """Call on every rank. `*_rows` are raw rows from Python, and `folder` is the second place for paths.
+
+    With `tolerant`, bad rows stop nothing: the caller lists them, and then calls each report's `check`.
+    """
+    root = Path(os.path.abspath(os.path.expanduser(config.cache_dir or entries.default_root())))
+    fraction = _fraction(config.eval)
+    if fraction and eval_rows is not None:
+        raise UserError("data.eval and eval_dataset both give the evaluation data. Keep one of them.")
+
+    def tokenise() -> dict[str, list[Report]]:
+        columns = column_names.checked(config.columns, "data.columns")
+        place = None if folder is None else Path(folder)
+        origins: dict[str, list[Origin]] = {}
+        if need_train or fraction:
+            origins["train"] = _origins("train", config.train, train_rows, columns, place)
+        if not fraction and (config.eval is not None or eval_rows is not None):
+            origins["eval"] = _origins("eval", config.eval, eval_rows, columns, place)
+        builder = Builder(config, processor, codec, root)
+        reports: dict[str, list[Report]] = {side: [] for side in origins}
+        for side, own in origins.items():
+            for origin in own:
+                built = builder.build(origin, questions=side == "eval" or bool(fraction), to_the_end=tolerant)
+                reports[side].append(Report(origin.name, tuple(origin.places()), built, entries.tally_of(built)))
+                if not tolerant:
+                    reports[side][-1].check(config)
+        return reports
+
+    if _in_a_job():
+        from ...runtime import ranks
+        from .distribute import share
+
+        reports = ranks.on_main(tokenise)
+        for own in reports.values():
+            own[:] = [replace(report, folder=root / report.folder.name) for report in own]
+            for report in own:
+                share(root, report.folder.name)
+    else:
+        reports = tokenise()
+
+    train, held = (_examples(reports[side]) if side in reports else None for side in ("train", "eval"))
+    if fraction and train is not None and (len(train) or not tolerant):
+        if len(train) < 2:
+            raise UserError(f"data.eval={fraction} holds out part of the training data, which has one example.")
+        train, held = (_examples(reports["train"], Holdout(fraction, seed, side)) for side in (False, True))
+    every = [report for own in reports.values() for report in own]
+    notes = [line for report in every for line in (*report.notes(config), *report.skipped())]
+    return Prepared(train if need_train else None, held, notes, reports)
+
+
+def _in_a_job() -> bool:
+    dist = sys.modules.get("torch.distributed")
+    return dist is not None and dist.is_initialized()
+
+
+def _fraction(value: Any) -> float | None:
+    if isinstance(value, str) and (number := re.fullmatch(r"(\d*\.?\d+) ?(%?)", value)) and not os.path.exists(value):
+        value = float(number[1]) / (100 if number[2] else 1)
+    if not isinstance(value, (int, float)):
+        return None
+    if not 0 < value < 1:
+        raise UserError(f"data.eval={value}: a number is the fraction of data.train to hold out, such as 0.05.")
+    return float(value)
+
+
+def _origins(side: str, setting: Any, rows: Any, columns: dict[str, str], folder: Path | None) -> list[Origin]:
+    if rows is not None and setting is not None:
+        raise UserError(f"data.{side} and {side}_dataset both give the data. Keep one of them.")
+    if rows is not None:
+        return [from_python(rows, f"{side}_dataset", columns)]
+    if setting is None:
+        raise UserError("There is no training data. Set data.train to a file, a folder or a Hub data set.")
+    return find_sources(setting, f"data.{side}", columns, folder)
+
+
+def _examples(reports: list[Report], holdout: Holdout | None = None) -> StoredExamples:
+    parts = []
+    first_row = 0
+    for report in reports:
+        parts.append(CachedSource(report.folder, report.places, first_row))
+        first_row += report.tally.rows
+    return StoredExamples(parts, holdout)

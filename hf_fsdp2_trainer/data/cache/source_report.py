@@ -1,0 +1,121 @@
+"""What preparation found, in words."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...recipe.data_config import DataConfig
+from ...runtime.errors import UserError
+from . import entries
+
+MOST_BAD = 0.05
+LISTED = 10
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def too_many_bad(tally: entries.Tally, config: DataConfig) -> bool:
+    return tally.bad > (0 if config.on_bad_row == "stop" else MOST_BAD * tally.rows)
+
+
+def _line(places: Sequence[str], bad: entries.Bad) -> str:
+    return f"{places[bad.file]} {bad.position}: {bad.problem}"
+
+
+def refusal(
+    name: str,
+    places: Sequence[str],
+    tally: entries.Tally,
+    bad: list[entries.Bad],
+    config: DataConfig,
+    *,
+    whole: bool,
+) -> UserError:
+    lines = [_line(places, bad[0])]
+    among = f"{tally.bad:,} of {'the' if whole else 'the first'} {count(tally.rows, 'row')}"
+    if tally.bad == tally.rows > 1 and len({one.problem for one in bad}) == 1:
+        lines.append(f"The same goes for {'all' if whole else 'the first'} {tally.rows:,} rows.")
+    elif config.on_bad_row == "skip":
+        lines += [_line(places, one) for one in bad[1:3]]
+        lines.append(
+            f"{among} of {name} are bad, and data.on_bad_row=skip leaves out at most {MOST_BAD:.0%}. "
+            "`hf-fsdp2 inspect` lists them all."
+        )
+    else:
+        if tally.bad > 1:
+            lines.append(f"{among} are bad; `hf-fsdp2 inspect` lists them all.")
+        lines.append("Fix the row, or set data.on_bad_row=skip to leave such rows out (they are counted and listed).")
+    return UserError("\n".join(lines))
+
+
+@dataclass(frozen=True)
+class Report:
+    """One source."""
+
+    name: str
+    places: tuple[str, ...]
+    folder: Path
+    tally: entries.Tally
+
+    def bad_rows(self) -> Iterator[str]:
+        return (_line(self.places, bad) for bad in entries.bad_rows(self.folder))
+
+    def fails_as_a_whole(self) -> bool:
+        """Every row has the same fault, so that a list of them would say no more than one does."""
+        problems = (bad.problem for bad in entries.bad_rows(self.folder))
+        first = next(problems, None)
+        return self.tally.bad == self.tally.rows > LISTED and all(problem == first for problem in problems)
+
+    def with_prefix(self, prefix: str) -> dict[str, int]:
+        facts = sorted(self.tally.facts.items())
+        return {fact.removeprefix(prefix): rows for fact, rows in facts if fact.startswith(prefix)}
+
+    def check(self, config: DataConfig) -> None:
+        tally = self.tally
+        if not tally.rows:
+            raise UserError(f"{self.name} has no rows.")
+        if too_many_bad(tally, config):
+            listed = list(itertools.islice(entries.bad_rows(self.folder), LISTED))
+            raise refusal(self.name, self.places, tally, listed, config, whole=True)
+        if tally.bad + tally.facts["unlabelled"] + tally.facts["cut to nothing"] == tally.rows:
+            raise UserError("\n".join([f"{self.name} has no labelled token to learn from.", *self.notes(config)]))
+
+    def _rows(self, fact: str) -> str:
+        file, position = self.tally.first[fact]
+        place = self.places[file] if len(self.places) > 1 else self.places[0].rpartition(", ")[2]
+        return f"{count(self.tally.facts[fact], 'row')} (first: {place} {position})"
+
+    def notes(self, config: DataConfig) -> list[str]:
+        limit = f"data.max_length={config.max_length}"
+        wordings = {
+            "cut": f"{limit} cuts {{}} short, by {count(self.tally.cut_tokens, 'token')} in all",
+            "cut to nothing": f"{limit} leaves no label in {{}}, left out. Raise it to keep them",
+            "unlabelled": "no assistant turn to learn in {}, left out",
+            "split": f"text longer than {limit} is split into several examples in {{}}",
+            "spelled": "special tokens are spelled in the messages of {}, and stay plain text",
+            "no system": "data.system is not applied to plain text or tokens, in {}",
+        }
+        notes = [wording.format(self._rows(fact)) for fact, wording in wordings.items() if self.tally.facts[fact]]
+        for what in self.with_prefix("left out:"):
+            notes.append(
+                f"the chat template leaves out {what} in {self._rows(f'left out:{what}')}. "
+                "To keep that, set model.chat_template"
+            )
+        for role in self.with_prefix("role:"):
+            notes.append(f'the unusual role "{role}" goes to the template as it is, in {self._rows(f"role:{role}")}')
+        notes += self.with_prefix("warning:")
+        if unused := list(self.with_prefix("unused:")):
+            notes.append(f"columns that are not used: {', '.join(unused[:12])}{', ...' * (len(unused) > 12)}")
+        return [f"{self.name}: {note}." for note in notes]
+
+    def skipped(self) -> list[str]:
+        if not self.tally.bad:
+            return []
+        lines = [f"{self.name}: {count(self.tally.bad, 'bad row')} of {self.tally.rows:,} left out:"]
+        lines += [f"  {line}" for line in itertools.islice(self.bad_rows(), LISTED)]
+        if self.tally.bad > LISTED:
+            lines.append(f"  and {self.tally.bad - LISTED:,} more; `hf-fsdp2 inspect` lists them all.")
+        return lines

@@ -1,0 +1,1 @@
+"""Raw rows to conversations, and conversations to labelled tokens."""

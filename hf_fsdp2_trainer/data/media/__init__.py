@@ -1,0 +1,1 @@
+"""Images and videos: finding, fetching and decoding them."""

@@ -1,0 +1,1 @@
+"""Files, data sets and Python objects to raw rows."""

@@ -1,0 +1,65 @@
+"""Files to raw rows, streamed. A reader yields (position, row); a row that it can't read is a BadRow."""
+
+import lzma
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import zstandard
+
+from ...runtime.errors import UserError
+from .text import COMPRESSIONS, read_text, refuse_rows
+
+KINDS = {
+    ".json": "json",
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+    ".txt": "txt",
+    ".text": "text",
+    ".md": "text",
+}
+
+
+def kind_of_file(path: Path) -> str | None:
+    if path.suffix.lower() in COMPRESSIONS:
+        path = path.with_suffix("")
+    return KINDS.get(path.suffix.lower())
+
+
+def unit_of(kind: str) -> str:
+    """What a position counts, from 1."""
+    return "row" if kind in ("parquet", "arrow") else "line"
+
+
+def read_file(
+    path: Path, kind: str, *, name: str, encoding: str | None, header_names: frozenset[str]
+) -> Iterator[tuple[int, Any]]:
+    try:
+        if kind == "json":
+            from .json_rows import read_json
+
+            yield from read_json(path, encoding)
+        elif kind in ("csv", "tsv"):
+            from .csv_rows import read_csv
+
+            yield from read_csv(path, encoding, "," if kind == "csv" else "\t", header_names)
+        elif kind in ("text", "txt"):
+            if kind == "txt":
+                refuse_rows(path, encoding, header_names)
+            yield from read_text(path, encoding)
+        else:
+            from .arrow_rows import read_arrow, read_parquet
+
+            yield from enumerate((read_parquet if kind == "parquet" else read_arrow)(path), 1)
+    except UserError as error:
+        raise UserError(f"{name}{'' if str(error).startswith(',') else ': '}{error}") from None
+    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+        raise UserError(f"{name} can't be read: {error}. Is it whole, and what its name says?") from None

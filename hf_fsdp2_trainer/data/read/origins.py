@@ -1,0 +1,191 @@
+"""The three places that raw rows come from: files, a `datasets.Dataset`, and Python."""
+
+import itertools
+import pickle
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import xxhash
+
+from ...runtime.errors import UserError
+from ..types import BadRow
+from .columns import header_names
+from .files import read_file, unit_of
+from .values import check_nesting
+
+
+class RawRow(NamedTuple):
+    file: int
+    position: int
+    value: Any
+    """A `BadRow` if it could not be read."""
+
+
+class Origin(Protocol):
+    """One entry of `data.train` or `data.eval`."""
+
+    name: str
+    columns: dict[str, str]
+
+    def places(self) -> list[str]:
+        """For each file, what goes before a position in a message: `train.jsonl, line`."""
+
+    def folders(self) -> list[Path | None]:
+        """For each file, where its images are looked for first."""
+
+    def digest(self) -> str | None:
+        """Changes when the rows do. None if they can be read only once."""
+
+    def count(self) -> int | None:
+        """The number of rows, if it is known without reading them."""
+
+    def rows(self) -> Iterator[RawRow]: ...
+
+
+class DataFile(NamedTuple):
+    path: Path
+    kind: str
+    name: str
+
+
+@dataclass
+class FileRows:
+    name: str
+    columns: dict[str, str]
+    files: list[DataFile]
+    encoding: str | None = None
+    split: str | None = None
+
+    def __post_init__(self) -> None:
+        self._lines: int | None = None
+
+    def places(self) -> list[str]:
+        return [f"{file.name}, {unit_of(file.kind)}" for file in self.files]
+
+    def folders(self) -> list[Path | None]:
+        return [file.path.absolute().parent for file in self.files]
+
+    def digest(self) -> str:
+        digest = xxhash.xxh3_128(repr((self.encoding, self.split)).encode())
+        lines = 0
+        for file in self.files:
+            try:
+                digest.update(f"{file.kind} {file.path.stat().st_size}".encode())
+                with file.path.open("rb") as stream:
+                    while block := stream.read(2**20):
+                        digest.update(block)
+                        lines += block.count(b"\n") if file.path.suffix == ".jsonl" else 0
+            except OSError as error:
+                raise UserError(f"{file.name} can't be read: {error.strerror}.") from None
+        if not self.split and all(file.path.suffix == ".jsonl" for file in self.files):
+            self._lines = lines
+        return digest.hexdigest()
+
+    def count(self) -> int | None:
+        return self._lines
+
+    def rows(self) -> Iterator[RawRow]:
+        if not self.split or "[" not in self.split:
+            yield from self._all_rows()
+            return
+        from datasets import ReadInstruction
+
+        total = sum(1 for _ in self._all_rows())
+        try:
+            slices = ReadInstruction.from_spec(self.split).to_absolute({self.split.partition("[")[0]: total})
+        except ValueError as error:
+            raise UserError(f'{self.name}: the split "{self.split}" is not like "train[:10%]": {error}') from None
+        for part in slices:
+            yield from itertools.islice(self._all_rows(), part.from_, part.to)
+
+    def _all_rows(self) -> Iterator[RawRow]:
+        known = header_names(self.columns)
+        for index, file in enumerate(self.files):
+            rows = read_file(file.path, file.kind, name=file.name, encoding=self.encoding, header_names=known)
+            for position, value in rows:
+                yield RawRow(index, position, value)
+
+
+@dataclass
+class PythonRows:
+    name: str
+    columns: dict[str, str]
+    source: Any
+    folder: Path | None = None
+
+    def places(self) -> list[str]:
+        return [f"{self.name}, index"]
+
+    def folders(self) -> list[Path | None]:
+        return [self.folder.absolute() if self.folder else None]
+
+    def digest(self) -> str | None:
+        if not isinstance(self.source, Sequence):
+            return None
+        digest = xxhash.xxh3_128()
+        try:
+            for row in self.source:
+                digest.update(pickle.dumps(row))
+        except Exception:  # Whatever is wrong with the row is reported when it is read.
+            return None
+        return digest.hexdigest()
+
+    def count(self) -> int | None:
+        return len(self.source) if isinstance(self.source, Sequence) else None
+
+    def rows(self) -> Iterator[RawRow]:
+        by_index = not hasattr(self.source, "__iter__")
+        for index, row in enumerate(map(self.source.__getitem__, range(len(self.source))) if by_index else self.source):
+            try:
+                check_nesting(row)
+            except BadRow as bad:
+                row = bad
+            yield RawRow(0, index, row)
+
+
+class DatasetRows(PythonRows):
+    def digest(self) -> str | None:
+        if self.source.format["type"] == "custom":
+            return None
+        return f"{self.source._fingerprint} {self.source.column_names}"
+
+    def count(self) -> int:
+        return len(self.source)
+
+    def rows(self) -> Iterator[RawRow]:
+        if self.source.format["type"] == "custom":  # The transform makes the rows.
+            yield from super().rows()
+            return
+        from .arrow_rows import BATCH_ROWS, rows_of
+
+        # As Arrow, so that images stay encoded.
+        batches = self.source.with_format("arrow").iter(BATCH_ROWS)
+        for index, row in enumerate(rows_of(batches, self.source.features.to_dict())):
+            yield RawRow(0, index, row)
+
+
+def _unpacked(value: Any, *, inside: bool = False) -> Any:
+    """A data frame that came from Arrow has arrays for lists, and the objects in them keep Arrow's nulls."""
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return [_unpacked(item, inside=True) for item in value]
+    if inside and isinstance(value, dict):
+        return {key: _unpacked(item, inside=True) for key, item in value.items() if item is not None}
+    return value.tolist() if inside and isinstance(value, np.ndarray) and value.ndim == 1 else value
+
+
+def from_python(rows: Any, name: str, columns: dict[str, str]) -> Origin:
+    if (datasets := sys.modules.get("datasets")) and isinstance(rows, datasets.Dataset):
+        return DatasetRows(name, columns, rows)
+    if (pandas := sys.modules.get("pandas")) and isinstance(rows, pandas.DataFrame):
+        rows = [{name: _unpacked(cell) for name, cell in row.items()} for row in rows.to_dict("records")]
+    if isinstance(rows, Mapping):
+        raise UserError(f"{name} has the keys {list(rows)[:10]}, not rows. Pass one split, or a list of dicts.")
+    if isinstance(rows, (str, Path)):
+        raise UserError(f"{name} takes rows. Give a path as DataConfig(train=...) or DataConfig(eval=...).")
+    if not hasattr(rows, "__iter__") and not (hasattr(rows, "__getitem__") and hasattr(rows, "__len__")):
+        raise UserError(f"{name} must hold rows, but its type is {type(rows).__name__}.")
+    return PythonRows(name, columns, rows)

@@ -1,0 +1,171 @@
+"""Frozen weights in 4-bit NormalFloat (Dettmers et al., 2023, "QLoRA").
+
+A packed weight has one row for each row of the real one: that row's codes, its scales, then its masks. No
+block crosses a row, so FSDP shards it like any other weight, and any number of ranks holds the same values. The
+bytes are viewed as the compute dtype, so that FSDP gathers them with the rest of the block and never casts them.
+
+On CUDA, FSDP's copies turn every bf16 NaN into the same one (pytorch#159333), and torch 2.11 can't shard
+integers. So each run of codes is XORed with a mask under which none of it reads as a NaN.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ..runtime.errors import UserError
+from .parts import parts_of
+
+BLOCK = 64
+"""Weights that share a scale. The scale is bf16, which with the masks makes about 4.3 bits for each weight."""
+
+_BLOCK_BYTES = BLOCK // 2 + 2
+_PIECE = 2**22  # weights that are quantised at a time
+
+
+def levels() -> torch.Tensor:
+    """Sixteen quantiles of the normal distribution, from -1 to 1, with an exact 0."""
+    outermost = 1 - (1 / 30 + 1 / 32) / 2
+    above = torch.special.ndtri(torch.linspace(0.5, outermost, 9, device="cpu"))
+    below = -torch.special.ndtri(torch.linspace(outermost, 0.5, 8, device="cpu"))[:-1]
+    return torch.cat([below, above]) / above[-1]
+
+
+def _blocks(columns: int) -> int:
+    return -(-columns // BLOCK)
+
+
+def _runs(columns: int) -> int:
+    """How many masks a row has. Up to four blocks share one."""
+    blocks = _blocks(columns)
+    return blocks // (4 if blocks % 4 == 0 else 2 if blocks % 2 == 0 else 1)  # math.gcd would not compile
+
+
+def packed_width(columns: int, dtype: torch.dtype) -> int:
+    return -(-(_blocks(columns) * _BLOCK_BYTES + _runs(columns)) // dtype.itemsize)
+
+
+def _masks(runs: torch.Tensor) -> torch.Tensor:
+    """For each run of bytes, the lowest mask that leaves no odd byte with its low seven bits all set.
+
+    Those bits are the top of an exponent. A run has at most 64 odd bytes and each rules out one mask, so there
+    is always a mask of at most 64, which is itself safe to store.
+    """
+    ruled_out = (~runs[..., 1::2] & 0x7F).long()
+    return runs.new_zeros(*runs.shape[:2], 128).scatter_(-1, ruled_out, 1).argmin(-1).to(torch.uint8)
+
+
+def pack(rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Quantise some rows of a weight."""
+    count, columns = rows.shape
+    blocks = F.pad(rows.float(), (0, -columns % BLOCK)).view(count, _blocks(columns), BLOCK)
+    scales = blocks.abs().amax(-1).bfloat16()
+    table = levels().to(rows.device)
+    scaled = blocks / scales.float().clamp(min=1e-30)[..., None]
+    codes = torch.bucketize(scaled, (table[1:] + table[:-1]) / 2, out_int32=True).to(torch.uint8).flatten(1)
+    runs = (codes[:, ::2] * 16 + codes[:, 1::2]).unflatten(1, (_runs(columns), -1))
+    masks = _masks(runs)
+    packed = torch.cat([(runs ^ masks[..., None]).flatten(1), scales.view(torch.uint8), masks], dim=1)
+    return F.pad(packed, (0, -packed.shape[1] % dtype.itemsize)).view(dtype)
+
+
+def fill(packed: torch.Tensor, rows: torch.Tensor) -> None:
+    """Quantise `rows` into `packed`, on its device, with little scratch memory."""
+    height = max(1, _PIECE // rows.shape[1])
+    for top in range(0, len(rows), height):
+        packed[top : top + height].copy_(pack(rows[top : top + height].to(packed.device), packed.dtype))
+
+
+def pair_table(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """For each byte, its two levels as one integer, so that one look-up fetches both."""
+    pairs = torch.cartesian_prod(levels(), levels()).to(device, dtype)
+    return pairs.view(torch.int32 if dtype.itemsize == 2 else torch.int64).flatten()
+
+
+def code_pairs(packed: torch.Tensor, columns: int) -> torch.Tensor:
+    """Each byte of codes, unmasked and as int32."""
+    raw, blocks, runs = packed.view(torch.uint8), _blocks(columns), _runs(columns)
+    masks = raw[:, blocks * _BLOCK_BYTES :][:, :runs, None].int()  # so that one pass both unmasks and widens
+    return (raw[:, : blocks * BLOCK // 2].unflatten(1, (runs, -1)) ^ masks).flatten()
+
+
+def unpack(packed: torch.Tensor, columns: int, pairs: torch.Tensor) -> torch.Tensor:
+    """The weight that `packed` stands for, in its dtype."""
+    count, blocks = len(packed), _blocks(columns)
+    scales = packed.view(torch.bfloat16)[:, blocks * BLOCK // 4 : blocks * _BLOCK_BYTES // 2]
+    values = pairs.index_select(0, code_pairs(packed, columns)).view(packed.dtype).view(count, blocks, BLOCK)
+    return values.mul_(scales[..., None]).flatten(1)[:, :columns]
+
+
+class _Multiply(torch.autograd.Function):
+    """Keeps the packed weight for the backward pass. Autograd alone would keep the unpacked one."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: torch.Tensor, packed: torch.Tensor, pairs: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(packed, pairs)
+        ctx.columns = inputs.shape[-1]
+        return F.linear(inputs, unpack(packed, ctx.columns, pairs))
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:  # type: ignore[override]
+        packed, pairs = ctx.saved_tensors
+        return grad @ unpack(packed, ctx.columns, pairs).to(grad.dtype), None, None
+
+
+class NF4Linear(nn.Linear):
+    """A frozen linear layer whose `weight` is packed."""
+
+    def __init__(self, linear: nn.Linear, pairs: torch.Tensor) -> None:
+        super().__init__(linear.in_features, linear.out_features, bias=False, device="meta")
+        dtype = linear.weight.dtype
+        shape = (self.out_features, packed_width(self.in_features, dtype))
+        self.weight = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
+        self.bias = linear.bias
+        self.pairs = pairs  # not a buffer, which `to_empty` would wipe
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        output = _Multiply.apply(input, self.weight, self.pairs)
+        return output if self.bias is None else output + self.bias
+
+
+def quantize(model: Any, device: torch.device) -> None:
+    """Swap the language model's frozen linear layers for packed ones, on a model that is still on meta."""
+    if any(getattr(config, "use_dora", False) for config in getattr(model, "peft_config", {}).values()):
+        raise UserError("sharding.quantize: DoRA reads the base weights, which nf4 packs.\nTurn one of them off.")
+    parts = parts_of(model)
+    frozen = {
+        name: param
+        for name, param in model.named_parameters()
+        if parts[name] == "language" and param.ndim > 1 and not param.requires_grad
+    }
+    linears = {
+        name: module
+        for name, module in model.named_modules()
+        if type(module) is nn.Linear and f"{name}.weight" in frozen
+    }
+    packed_count = sum(linear.weight.numel() for linear in linears.values())
+    if 2 * packed_count <= sum(param.numel() for param in frozen.values()):
+        raise UserError(
+            "sharding.quantize: nf4 packs frozen nn.Linear layers, and they hold little or none of this "
+            "language model (fused experts and Conv1D layers are not packed).\nSet sharding.quantize=null."
+        )
+    tables = {dtype: pair_table(dtype, device) for dtype in {one.weight.dtype for one in linears.values()}}
+    for name, linear in linears.items():
+        model.set_submodule(name, NF4Linear(linear, tables[linear.weight.dtype]).train(linear.training))
+
+
+def mark_packed(model: nn.Module) -> None:
+    """Note on each packed weight the shape that it has in the files. Sharding drops such notes."""
+    for module in model.modules():
+        if isinstance(module, NF4Linear):
+            module.weight.source_shape = (module.out_features, module.in_features)  # type: ignore[attr-defined]
+
+
+def source_shape(weight: torch.Tensor) -> tuple[int, ...]:
+    """After `mark_packed`, for any weight, packed or not."""
+    return getattr(weight, "source_shape", tuple(weight.shape))
+
+
+def is_packed(weight: torch.Tensor) -> bool:
+    return hasattr(weight, "source_shape")

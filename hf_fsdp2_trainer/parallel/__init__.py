@@ -1,0 +1,1 @@
+"""Spreading a model over the ranks. Knows nothing of `Trainer`."""

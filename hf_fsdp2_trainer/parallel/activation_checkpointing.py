@@ -1,0 +1,53 @@
+"""A block keeps its input, and computes the rest again in the backward pass."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from .blocks import Forward, wrap_forward
+
+
+def apply_activation_checkpointing(blocks: list[nn.Module], mode: str) -> None:
+    """`mode` is `full` or `selective`."""
+    wrap_forward(blocks, lambda forward, block: _checkpointed(forward, mode, _width(block)))
+
+
+def _width(block: nn.Module) -> int:
+    """The size of the hidden state: what most of a block's matrices have as one side."""
+    sides = [side for weight in block.parameters() if weight.ndim == 2 for side in weight.shape]
+    norms = [len(weight) for weight in block.parameters() if weight.ndim == 1]
+    return max(sides or [0], key=lambda side: (side in norms, sides.count(side)))
+
+
+def _checkpointed(forward: Forward, mode: str, width: int) -> Forward:
+    options: dict[str, Any] = {"use_reentrant": False}
+    if mode == "selective":
+        options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, _selective(width))
+
+    @functools.wraps(forward)
+    def checkpointed(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # A second pass would add to a cache again.
+        if not torch.is_grad_enabled() or kwargs.get("cache") is not None:
+            return forward(self, *args, **kwargs)
+        return checkpoint(functools.partial(forward, self, **kwargs), *args, **options)
+
+    return checkpointed
+
+
+def _selective(width: int) -> Callable[..., CheckpointPolicy]:
+    """Keep attention and its projections: dear to compute and narrow. The wide MLP is computed again."""
+    products = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+
+    def policy(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        if op in products:
+            inputs, outputs = args[-1].shape
+            keep = outputs <= inputs <= 2 * width
+        else:
+            keep = "attention" in str(op) or "varlen_attn" in str(op)
+        return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return policy

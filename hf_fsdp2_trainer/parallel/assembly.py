@@ -1,0 +1,207 @@
+"""From a name or a model to a sharded model. `assemble` has the whole order of things."""
+
+import os
+import weakref
+from collections.abc import Collection
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+from peft import PeftConfig
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedConfig
+
+from ..models import lora, nf4
+from ..models.build import build_empty, load_config, rebuild_buffers
+from ..models.hub import locate, source_of_loaded
+from ..models.names import unwrap
+from ..models.parameters import replace_parameters, take_weights
+from ..models.source import Source
+from ..recipe.model_config import ModelConfig, Part
+from ..recipe.sharding_config import ShardingConfig
+from ..runtime import cache_pytree, console, devices, ranks
+from ..runtime.errors import UserError
+from ..weights.shards import model_tensors
+from . import oom
+from .fsdp import Compute, materialise
+from .layout import Layout
+from .model_hooks import ModelHooks
+from .parallelize import parallelize
+from .sharded_model import ShardedModel
+from .towers import keep_towers_in_step
+
+
+def shard_model(model: Any, sharding: ShardingConfig | None = None, *, peft_config: Any = None) -> nn.Module:
+    """Shard a model for a training loop of your own. Call it on every rank, before making the optimizer.
+
+    `model` is a name or folder, a `ModelConfig`, a loaded model, a `PeftModel` or a model on the meta device.
+    FSDP averages gradients over the ranks, as DDP does.
+    """
+    if isinstance(model, ModelConfig) and (model.learning_rates or model.chat_template):
+        raise UserError("shard_model makes no optimizer and no tokenizer. Leave out learning_rates and chat_template.")
+    if sharding is not None and sharding.activation_offload:
+        raise UserError("sharding.activation_offload needs the trainer's step. Leave it out for shard_model.")
+    sharding = sharding or ShardingConfig()
+    sharded = assemble(model, sharding, Layout.of(devices.start(), sharding.replicas), peft_config=peft_config)
+    sharded.load()
+    if sharded.sharding.precision == "bf16" and any(p.requires_grad for p in sharded.model.parameters()):
+        console.warn("With precision=bf16, your optimizer must round stochastically, or small updates are lost.")
+    run = ExitStack()
+    run.enter_context(cache_pytree.sharded_run())
+    weakref.finalize(sharded.model, run.close)
+    return sharded.model
+
+
+def assemble(
+    model: Any,
+    sharding: ShardingConfig,
+    layout: Layout,
+    *,
+    peft_config: PeftConfig | None = None,
+    source: Source | None = None,
+    freeze: Collection[Part] = (),
+    packed: bool = False,
+    stock_compute: Compute | None = None,
+    compile_options: dict[str, Any] | None = None,
+) -> ShardedModel:
+    """`model` is what `shard_model` takes, or a transformers config for a model that is never loaded.
+
+    A `packed` model is run by our own step, as a causal model. With `stock_compute` the model keeps its dtypes
+    and computes like that, whatever `sharding.precision` says.
+    """
+    if stock_compute is None:
+        sharding = resolve_precision(sharding, layout.device)
+    compute = stock_compute or Compute(torch.float32 if sharding.precision == "fp32" else torch.bfloat16)
+    if isinstance(model, str | os.PathLike):
+        model = ModelConfig(os.fspath(model))
+    if isinstance(model, ModelConfig):
+        freeze = model.freeze
+    original = list(model.parameters()) if isinstance(model, nn.Module) else []
+    own_dtypes = {weight.dtype for weight in original if not weight.is_meta}
+
+    model, source = _base_model(model, source, None if stock_compute else compute.dtype, causal=packed)
+    model = _with_adapters(model, source, peft_config)
+    lora.freeze(model, freeze)
+    _check(model, quantize=bool(sharding.quantize))
+    known = set(original)
+    renamed = {weight: name for name, weight in model.named_parameters() if weight in known}
+    in_hand = take_weights(model)
+    if all(name in in_hand for name, _ in model.named_parameters()):
+        in_hand |= {name: tensor for name, tensor in model_tensors(model).items() if not tensor.is_meta}
+    if ranks.rank() != 0:
+        in_hand = {}
+
+    if stock_compute is None:
+        _set_dtypes(model, sharding.precision)
+    if sharding.quantize:
+        nf4.quantize(model, layout.device)
+    class_name = model._get_name()
+    stacks = parallelize(model, layout, sharding, compute, packed=packed, compile_options=compile_options or {})
+    with oom.while_loading(model, sharding):
+        materialise(model, layout.device, on_host=sharding.cpu_offload)
+    nf4.mark_packed(model)
+    keep_towers_in_step(model)
+
+    result_dtype = own_dtypes.pop() if len(own_dtypes) == 1 and unwrap(model) is model else None
+    sharded = ShardedModel(model, source, layout, sharding, stacks, result_dtype, renamed, in_hand)
+    sharded.hooks = ModelHooks(model, class_name, sharded.load, sharded.save)
+    return sharded
+
+
+def resolve_precision(sharding: ShardingConfig, device: torch.device) -> ShardingConfig:
+    if sharding.precision == "auto":
+        return replace(sharding, precision="mixed" if devices.has_bf16(device) else "fp32")
+    if sharding.precision != "fp32" and device.type != "cpu" and not devices.has_bf16(device):
+        raise UserError(
+            f"sharding.precision={sharding.precision} computes in bf16, which {devices.device_name(device)} "
+            "lacks. Set it to fp32."
+        )
+    return sharding
+
+
+def _base_model(
+    model: Any, source: Source | None, dtype: torch.dtype | None, *, causal: bool
+) -> tuple[Any, Source | None]:
+    if isinstance(model, ModelConfig):
+        source = source or locate(model)
+        model = load_config(source)
+    if isinstance(model, PreTrainedConfig):
+        return build_empty(model, dtype or model.dtype or torch.float32, source, causal=causal), source
+    if not isinstance(model, nn.Module):
+        raise UserError(f"model must be a name, a folder, a ModelConfig or a model, not {type(model).__name__}.")
+    _refuse_if_placed(model)
+    config = getattr(unwrap(model), "config", None)
+    if not ranks.on_main(lambda: any(weight.is_meta for weight in model.parameters())):
+        return model, ranks.on_main(lambda: source_of_loaded(config))
+    if not getattr(config, "name_or_path", ""):
+        raise UserError(
+            "The model is on the meta device, and its config does not say where its weights are.\n"
+            "Make the config with AutoConfig.from_pretrained, or pass a model that has weights."
+        )
+    rebuild_buffers(unwrap(model))
+    unwrap(model).tie_weights()  # type: ignore[operator]
+    lora.start_empty_adapters(model)
+    return model, locate(ModelConfig(config.name_or_path, getattr(config, "_commit_hash", None)))  # type: ignore[union-attr]
+
+
+def _refuse_if_placed(model: nn.Module) -> None:
+    plain = unwrap(model)
+    if any(isinstance(module, FSDPModule) for module in model.modules()):
+        problem = "is already sharded. Pass it as it was before, or save it and pass the folder"
+    elif getattr(plain, "is_quantized", False):
+        problem = "was loaded quantised. Load it plainly, and pass sharding=ShardingConfig(quantize='nf4')"
+    elif len(set(getattr(plain, "hf_device_map", {}).values())) > 1:
+        problem = "is spread over devices by device_map. Load it without one; FSDP does the spreading"
+    elif hasattr(model, "_orig_mod"):
+        problem = "is compiled whole. Pass it plain, with torch_compile=True, to compile it block by block"
+    else:
+        return
+    raise UserError(f"The model {problem}.")
+
+
+def _with_adapters(model: Any, source: Source | None, peft_config: Any) -> Any:
+    saved = source.adapter if source is not None else None
+    if peft_config is not None and (saved or unwrap(model) is not model):
+        raise UserError(
+            "The model already has an adapter, and `lora` (peft_config) asks for another.\n"
+            "Leave `lora` out to go on training the first, or merge it: hf-fsdp2 export ADAPTER OUT --merge"
+        )
+    if saved:
+        peft_config = PeftConfig.from_pretrained(str(saved))
+        peft_config.inference_mode = False
+    if peft_config is None:
+        return model
+    return lora.add_adapters(model, peft_config, source.revision if source else None)
+
+
+def _check(model: Any, *, quantize: bool) -> None:
+    if quantize and unwrap(model) is model:
+        raise UserError("sharding.quantize freezes the weights that it packs, so it needs `lora`.")
+    for name, weight in model.named_parameters():
+        if not weight.ndim:
+            raise UserError(f"FSDP2 can't shard {name}, which is a scalar. Give it the shape (1,) first.")
+        if weight._backward_hooks or weight._post_accumulate_grad_hooks:
+            raise UserError(
+                f"{name} has a gradient hook, which would not see the whole gradient once it is sharded.\n"
+                "Remove it. To train only some token rows, use LoraConfig(trainable_token_indices=...)."
+            )
+    for adapter in getattr(model, "peft_config", {}).values():
+        if adapter.is_prompt_learning or adapter.peft_type == "ADALORA":
+            raise UserError(f"{type(adapter).__name__} does not work on a sharded model. Use LoraConfig.")
+    config = getattr(unwrap(model), "config", None)
+    for key in ("layerdrop", "encoder_layerdrop", "decoder_layerdrop"):
+        if getattr(config, key, 0) and ranks.world_size() > 1:
+            raise UserError(
+                f"The model's {key} skips other layers on each rank, and all ranks must gather the same ones.\n"
+                f"Load it with {key}=0."
+            )
+
+
+def _set_dtypes(model: nn.Module, precision: str) -> None:
+    def cast(name: str, weight: nn.Parameter) -> torch.Tensor | None:
+        wide = precision == "fp32" or (precision == "mixed" and weight.requires_grad)
+        return weight.detach().to(torch.float32 if wide else torch.bfloat16) if weight.is_floating_point() else None
+
+    replace_parameters(model, cast)

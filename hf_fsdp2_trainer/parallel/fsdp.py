@@ -1,0 +1,112 @@
+"""`fully_shard`, unit by unit."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
+
+from ..runtime.errors import UserError
+from .blocks import Stack, wrap_forward
+
+
+@dataclass(frozen=True)
+class Compute:
+    """The dtype that weights are gathered in."""
+
+    dtype: torch.dtype | None = None
+    """None is each weight's own."""
+    autocast: bool = False
+    """Give autocast's numbers: only what it would cast is gathered in `dtype`. Left to autocast, the bf16
+    copy of every weight would stay on every rank until the backward pass."""
+
+
+def apply_fsdp(
+    model: nn.Module,
+    stacks: list[Stack],
+    ends: list[nn.Module],
+    mesh: DeviceMesh,
+    compute: Compute,
+    *,
+    cpu_offload: bool,
+    reshard_after_forward: bool,
+) -> None:
+    """Make a unit of each block, of each of `ends` (the embedding and the head), and of the rest."""
+    options: dict[str, Any] = {"mesh": mesh}
+    if cpu_offload:
+        options["offload_policy"] = CPUOffloadPolicy(pin_memory=mesh.device_type != "cpu")
+
+    def unit(module: nn.Module, dtype: torch.dtype | None, *, reshard: bool, cast_inputs: bool = False) -> Any:
+        policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=cast_inputs)
+        _check_one_dtype(module)
+        return fully_shard(module, mp_policy=policy, reshard_after_forward=reshard, **options)
+
+    for stack in stacks:
+        groups = []
+        for block in stack:
+            exact = [unit(module, None, reshard=False) for module in _not_autocast(block) if compute.autocast]
+            # Inputs are left as they are: a cast would round rotary tables that the model keeps in fp32.
+            # The last block's backward pass comes next, so it is not worth a second gather.
+            reshard = reshard_after_forward and block is not stacks[-1][-1]
+            groups.append([unit(block, compute.dtype, reshard=reshard), *exact])
+        # Never across stacks: a vision tower may not run at all.
+        for first, second in pairwise(groups):
+            first[0].set_modules_to_forward_prefetch(second)
+            if compute.autocast:
+                second[0].set_modules_to_backward_prefetch(first[:1])
+
+    outer = None if compute.autocast else compute.dtype
+    for end in ends:
+        if isinstance(end, nn.Embedding):
+            unit(end, outer, reshard=True).set_unshard_in_backward(False)  # its gradient needs no weight
+        else:
+            unit(end, outer, reshard=False, cast_inputs=True)
+    unit(model, outer, reshard=False, cast_inputs=True)
+
+
+def apply_autocast(blocks: list[nn.Module], device_type: str) -> None:
+    """The root has it already, but `generate` may bypass the root's `forward`."""
+    wrap_forward(blocks, lambda forward, _: torch.autocast(device_type, torch.bfloat16)(forward))
+
+
+def _not_autocast(block: nn.Module) -> list[nn.Module]:
+    return [
+        module
+        for module in block.modules()
+        if (isinstance(module, nn.Embedding) or "Norm" in type(module).__name__)
+        and any(True for _ in module.parameters(recurse=False))
+    ]
+
+
+def _check_one_dtype(module: nn.Module) -> None:
+    own = [weight for weight in module.parameters() if type(weight) is nn.Parameter]
+    dtypes = {str(weight.dtype) for weight in own if weight.requires_grad}
+    if len(dtypes) > 1:
+        raise UserError(
+            f"{type(module).__name__} has trainable weights in {' and '.join(sorted(dtypes))}, and FSDP needs "
+            "one dtype in a unit.\nCast them to one, or pass sharding=ShardingConfig(precision='mixed')."
+        )
+
+
+def materialise(model: Any, device: torch.device, *, on_host: bool) -> None:
+    """Give memory to this rank's shards. Their values are still to be loaded; buffers keep theirs."""
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    model.to_empty(device="cpu" if on_host else device)
+    for name, buffer in buffers.items():
+        path, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(path), leaf, buffer.to(device))
+    # FSDP takes the first unit that runs for the root, and `generate` may start with an inner one.
+    model._get_fsdp_state()._lazy_init()
+
+
+def units(model: nn.Module) -> list[FSDPModule]:
+    return [module for module in model.modules() if isinstance(module, FSDPModule)]
+
+
+def reshard(model: nn.Module) -> None:
+    """Drop what is gathered, so that `model.parameters()` are the shards again."""
+    for unit in units(model):
+        unit.reshard()

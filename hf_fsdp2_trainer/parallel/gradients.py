@@ -1,0 +1,40 @@
+"""The norm of sharded gradients, and clipping."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .layout import Layout
+
+
+def _local(model: nn.Module) -> list[Tensor]:
+    grads: list[Any] = [weight.grad for weight in model.parameters() if weight.grad is not None]
+    return [grad._local_tensor for grad in grads if grad._local_tensor.numel()]
+
+
+def norm_and_loss(model: nn.Module, layout: Layout, loss: Tensor) -> tuple[Tensor, Tensor]:
+    """The norm of the whole gradient and the mean of the ranks' losses, in one collective.
+
+    Both are the same on every rank, so all ranks decide alike on them.
+    """
+    squares = loss.new_zeros((), dtype=torch.float32)
+    if grads := _local(model):
+        squares += _squares(grads).to(loss.device)
+    both = torch.stack([squares / layout.replicas, loss.float() / layout.world_size])
+    dist.all_reduce(both)
+    return both[0].sqrt(), both[1]
+
+
+def _squares(grads: list[Tensor]) -> Tensor:
+    if grads[0].device.type == "cpu":
+        # One running fp32 sum over millions of values loses digits, and how many depends on the sharding.
+        norms = [torch.linalg.vector_norm(grad, dim=-1, dtype=torch.float32).square().sum() for grad in grads]
+        return torch.stack(norms).sum()
+    return torch.stack(torch._foreach_norm(grads, 2, dtype=torch.float32)).square().sum()
+
+
+def clip(model: nn.Module, norm: Tensor, most: float) -> None:
+    if grads := _local(model):
+        torch._foreach_mul_(grads, (most / (norm + 1e-6)).clamp(max=1.0).to(grads[0].device))

@@ -1,0 +1,121 @@
+"""What to tell the user when a real run is out of memory."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from ..recipe.data_config import DataConfig
+from ..recipe.sharding_config import ShardingConfig
+from ..runtime.console import size
+from ..runtime.errors import Failure
+
+
+class OutOfMemory(Failure, torch.OutOfMemoryError):
+    on_one_rank = True
+
+
+@contextmanager
+def explained(message: Callable[[BaseException], str]) -> Iterator[None]:
+    try:
+        yield
+    except OutOfMemory:
+        raise
+    except torch.OutOfMemoryError as error:
+        raise OutOfMemory(message(error)) from error
+
+
+def while_loading(model: nn.Module, sharding: ShardingConfig) -> AbstractContextManager[None]:
+    """Around what gives the shards memory and values."""
+    return explained(lambda error: explain(error, sharding, None, model=model, loading=True))
+
+
+def explain(
+    error: BaseException,
+    sharding: ShardingConfig,
+    data: DataConfig | None,
+    *,
+    model: nn.Module | None = None,
+    optimizer: Any = None,
+    loading: bool = False,
+) -> str:
+    """What was in memory, and what to try next. Call it while the error is being handled."""
+    # PyTorch's first two sentences name the device and the request. The rest is advice that we have taken.
+    lines = ["out of memory: " + ". ".join(str(error).strip().split("\n")[0].split(". ")[:2]).rstrip(".") + "."]
+    held = _held(model, optimizer, sharding)
+    if torch.accelerator.is_available():
+        allocated, reserved = torch.accelerator.memory_allocated(), torch.accelerator.memory_reserved()
+        rest = "activations and gathered blocks" if held and not loading else "tensors"
+        held[rest] = max(0, allocated - sum(held.values()))
+        held["reserved but not in use"] = reserved - allocated
+    if held:
+        lines.append("In memory on this rank:")
+        lines += [f"  {kind:<32}{size(count):>10}" for kind, count in held.items()]
+    lines.append("Settings to try, in this order:")
+    remedies = _remedies(sharding, data, model, optimizer, running=not loading)
+    lines += [f"  {setting:<42}{effect}" for setting, effect in remedies]
+    lines.append("`hf-fsdp2 plan RECIPE hardware.gpus=N hardware.memory=SIZE --fit` picks among them, with no GPU.")
+    return "\n".join(lines)
+
+
+def _held(model: nn.Module | None, optimizer: Any, sharding: ShardingConfig) -> dict[str, int]:
+    if model is None or sharding.cpu_offload:
+        return {}
+    # A block that is gathered just now shows whole tensors. The optimizer always has the shards.
+    trained = [param for group in getattr(optimizer, "param_groups", ()) for param in group["params"]]
+    shards = {id(param): param for param in [*model.parameters(), *trained] if isinstance(param, DTensor)}
+    states = getattr(optimizer, "state", {}).values()
+    return {
+        "weights": _local_bytes(shards.values()),
+        "gradients": _local_bytes(param.grad for param in shards.values()),
+        "optimizer": _local_bytes(value for state in states for value in state.values()),
+    }
+
+
+def _local_bytes(tensors: Iterable[Any]) -> int:
+    with torch.no_grad():
+        return sum(tensor.to_local().nbytes for tensor in tensors if isinstance(tensor, DTensor) and not tensor.is_meta)
+
+
+def _remedies(
+    sharding: ShardingConfig, data: DataConfig | None, model: nn.Module | None, optimizer: Any, *, running: bool
+) -> list[tuple[str, str]]:
+    """Until the model is `running`, only what shrinks the weights can help."""
+    adapters = getattr(model, "peft_config", {}).values()
+    lora = bool(adapters)
+    can_pack = lora and not any(getattr(adapter, "use_dora", False) for adapter in adapters)
+    eight_bit = getattr(getattr(optimizer, "optimizer", optimizer), "eight_bit", False)
+    long = data.max_length if data else 0
+    changes = "changes the numbers: "
+    remedies = [
+        (
+            running and not sharding.reshard_after_forward,
+            "sharding.reshard_after_forward=true",
+            "frees each block after use",
+        ),
+        (
+            running and sharding.activation_checkpointing != "full",
+            "sharding.activation_checkpointing=full",
+            "keeps only each block's input",
+        ),
+        (data and data.token_budget > long, f"data.micro_batch_tokens={long}", "fewer tokens at a time"),
+        (running and not data, "a smaller per_device_train_batch_size", "with more gradient_accumulation_steps"),
+        (sharding.replicas > 1, "sharding.replicas=1", "shards over all ranks"),
+        (
+            running and not sharding.activation_offload,
+            "sharding.activation_offload=true",
+            "activations wait on the host",
+        ),
+        (not sharding.cpu_offload, "sharding.cpu_offload=true", "shards and the optimizer live on the host"),
+        ((running or lora) and sharding.precision == "fp32", "sharding.precision=mixed", changes + "bf16 arithmetic"),
+        (running and not lora and not eight_bit, "training.optim=adamw_torch_8bit", changes + "8-bit states"),
+        (not lora and sharding.precision != "bf16", "sharding.precision=bf16", changes + "bf16 weights"),
+        (not lora, "lora.r=16", "trains adapters, and freezes the weights"),
+        (can_pack and not sharding.quantize, "sharding.quantize=nf4", changes + "4-bit frozen weights"),
+        (long > 1, f"data.max_length={long // 2}", "cuts long examples"),
+        (True, "more GPUs", "smaller shards, but the same activations on each"),
+    ]
+    return [(setting, effect) for applies, setting, effect in remedies if applies]

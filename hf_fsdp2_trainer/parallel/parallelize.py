@@ -1,0 +1,55 @@
+"""Each kind of parallelism, in the order in which it is applied."""
+
+from typing import Any
+
+from torch import nn
+
+from ..models.names import unwrap
+from ..recipe.sharding_config import ShardingConfig
+from .activation_checkpointing import apply_activation_checkpointing
+from .blocks import Stack, find_stacks
+from .compilation import apply_compile
+from .fsdp import Compute, apply_autocast, apply_fsdp
+from .layout import Layout
+
+
+def parallelize(
+    model: nn.Module,
+    layout: Layout,
+    sharding: ShardingConfig,
+    compute: Compute,
+    *,
+    packed: bool,
+    compile_options: dict[str, Any],
+) -> list[Stack]:
+    """Change a model that is still on the meta device. Each step goes round those before it."""
+    stacks = find_stacks(model, sharding.blocks)
+    blocks = [block for stack in stacks for block in stack]
+    if sharding.activation_checkpointing != "none":
+        apply_activation_checkpointing(blocks, sharding.activation_checkpointing)
+    # After checkpointing, so that the compiler sees what is computed again.
+    if sharding.compile:
+        apply_compile(blocks, compile_options)
+    if compute.autocast:
+        apply_autocast(blocks, layout.device.type)
+    # Last, so that its collectives are neither compiled nor run a second time. Only our own step is sure never to
+    # read the embedding or the head from outside.
+    apply_fsdp(
+        model,
+        stacks,
+        _ends(model) if packed else [],
+        layout.mesh,
+        compute,
+        cpu_offload=sharding.cpu_offload,
+        reshard_after_forward=sharding.reshard_after_forward,
+    )
+    return stacks
+
+
+def _ends(model: Any) -> list[nn.Module]:
+    """The embedding and the head, unless they share weights. Apart, neither is gathered while the other is."""
+    plain = unwrap(model)
+    ends: list[Any] = [plain.get_input_embeddings(), plain.get_output_embeddings()]  # type: ignore[operator]
+    if any(end is None for end in ends) or set(ends[0].parameters()) & set(ends[1].parameters()):
+        return []
+    return ends

@@ -1,0 +1,84 @@
+"""Keeps ranks in step when only some of them have an image.
+
+Each block of a vision tower is gathered by all ranks together, so a rank can't skip the tower alone.
+Before each forward pass the ranks agree, on the host, whether any of them has pixels. If so, each runs the
+tower exactly once: on its images and videos together, or on one blank token's worth of patches, of which
+it keeps zero rows. Those rows take the same way through the model as real ones, so the backward pass has
+the same collectives in the same order everywhere, and adds exact zeros to the gradients.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..models.families import family_of, has_tower
+from ..models.families.base import Family
+from ..models.names import unwrap
+from ..runtime import ranks
+from ..runtime.errors import UserError
+
+# What a rank is about to do. `generate` runs the tower on its own, ahead of the first forward pass.
+_TEXT, _PIXELS, _TOWER_ALONE = 0, 1, 2
+
+
+def keep_towers_in_step(model: nn.Module) -> None:
+    """Call once, after sharding. Does nothing to a text model."""
+    plain: Any = unwrap(model)
+    if not has_tower(getattr(plain, "config", None)):
+        return
+    body = plain.base_model
+    family = family_of(plain.config)
+    if family is None:
+        body.register_forward_pre_hook(_refuse_uneven_inputs, with_kwargs=True)
+        return
+    hooks = _InStep(family)
+    body.register_forward_pre_hook(hooks.before_body, with_kwargs=True)
+    getattr(body, family.tower).register_forward_pre_hook(hooks.before_tower, prepend=True)
+
+
+class _InStep:
+    def __init__(self, family: Family) -> None:
+        self.family = family
+        self.agreed = False
+
+    def before_tower(self, tower: nn.Module, args: Any) -> None:
+        if not self.agreed:
+            ranks.largest([_TOWER_ALONE])
+
+    def before_body(self, body: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        family = self.family
+        has_pixels = any(kwargs.get(key) is not None for key in family.pixel_keys)
+        while (anyone := ranks.largest([_PIXELS if has_pixels else _TEXT])[0]) == _TOWER_ALONE:
+            self._encode(body, args, kwargs, has_pixels=False)
+        if anyone == _TEXT:
+            return None
+        encoded = self._encode(body, args, kwargs, has_pixels=has_pixels)
+        given = kwargs.get("mm_encoder_outputs") or {}
+        return args, {**kwargs, **dict.fromkeys(family.pixel_keys), "mm_encoder_outputs": encoded | given}
+
+    def _encode(self, body: nn.Module, args: Any, kwargs: dict[str, Any], *, has_pixels: bool) -> dict[str, Any]:
+        # `enable_input_require_grads` would make even a frozen tower keep its activations.
+        modules = self.family.image_modules(body)
+        learns = any(weight.requires_grad for module in modules for weight in module.parameters())
+        self.agreed = True
+        try:
+            with torch.set_grad_enabled(torch.is_grad_enabled() and learns):
+                if has_pixels:
+                    return self.family.encode(body, kwargs)
+                text = next(value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))
+                return self.family.encode_nothing(body, text.device)
+        finally:
+            self.agreed = False
+
+
+def _refuse_uneven_inputs(body: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    """We can't make up an image for a family that we don't know, but an error is better than a hang."""
+    kinds = sum(key.startswith("pixel_values") and value is not None for key, value in kwargs.items())
+    most, negated_fewest = ranks.largest([kinds, -kinds])
+    if most != -negated_fewest:
+        raise UserError(
+            f"Some ranks have images or videos in this batch and others don't, and {type(body).__name__} "
+            "would hang on that.\nGive every rank the same kinds of input in each batch. Qwen2-VL, "
+            "Qwen2.5-VL, Qwen3-VL and SmolVLM take any mix."
+        )

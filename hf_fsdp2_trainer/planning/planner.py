@@ -1,0 +1,112 @@
+"""From a trace to an answer."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..runtime.gpus import GPUS, Gpu
+from .job import Job
+from .speed import Batch, Speed, estimate
+from .timeline import peak
+from .trace import Trace, trace
+
+GIB = 2**30
+
+# What no trace can see. These are allowances, not measurements.
+CONTEXT_BYTES = 1 * GIB
+"""The CUDA context, loaded kernels and cuBLAS workspaces."""
+NCCL_BYTES = 2 * GIB
+FRAGMENTATION = 0.05
+"""Of the peak: what the allocator has reserved and can't use."""
+PROCESS_BYTES = 4 * GIB
+"""On the host, for each rank: Python, the CUDA libraries and the loader."""
+_SAVE_SHARE = 0.8  # of the host's free memory, which the trainer will take for a save's copy
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    trace: Trace
+
+    @classmethod
+    def of(cls, job: Job) -> "Plan":
+        return cls(job, trace(job))
+
+    @cached_property
+    def breakdown(self) -> dict[str, int]:
+        return peak(self.trace.spans, on_host=False)
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self.breakdown.values())
+
+    @property
+    def reserve_bytes(self) -> int:
+        return CONTEXT_BYTES + NCCL_BYTES * (self.job.hardware.gpus > 1) + int(FRAGMENTATION * self.peak_bytes)
+
+    @property
+    def spare_bytes(self) -> int:
+        """On one GPU. Negative when it does not fit."""
+        return self.job.hardware.memory_bytes - self.peak_bytes - self.reserve_bytes
+
+    @cached_property
+    def training_host_bytes(self) -> int:
+        """For one rank, while no save is running."""
+        return PROCESS_BYTES + sum(peak(self.trace.spans, on_host=True).values())
+
+    @property
+    def save_bytes(self) -> int:
+        """One rank's copy of its part of a checkpoint, which is written in the background."""
+        saves = self.job.value("training.save_strategy") != "no"
+        return self.trace.checkpoint_bytes // self.job.hardware.gpus if saves else 0
+
+    @property
+    def host_bytes(self) -> int:
+        return self.training_host_bytes + self.save_bytes
+
+    @property
+    def fits_host(self) -> bool:
+        """With no room for a save's copy, the trainer waits for the save instead. So that is not needed."""
+        hardware = self.job.hardware
+        return self.training_host_bytes * hardware.ranks_per_node <= (hardware.host_memory_bytes or math.inf)
+
+    @property
+    def saves_in_background(self) -> bool:
+        hardware = self.job.hardware
+        free = (hardware.host_memory_bytes or math.inf) / hardware.ranks_per_node - self.training_host_bytes
+        return self.save_bytes <= _SAVE_SHARE * free
+
+    @property
+    def fits(self) -> bool:
+        return self.spare_bytes >= 0 and self.fits_host
+
+    @property
+    def batch(self) -> Batch:
+        """With no data to look at, a `batch_size` counts the longest examples."""
+        data, gpus = self.job.data, self.job.hardware.gpus
+        if data.batch_size is None:
+            tokens = data.batch_tokens or 0
+            fullest = math.ceil(tokens / gpus)
+        else:
+            tokens = data.batch_size * self.job.longest
+            fullest = math.ceil(data.batch_size / gpus) * self.job.longest
+        passes = math.ceil(fullest / self.trace.tokens)
+        return Batch(tokens, passes, fullest / passes / self.trace.tokens)
+
+    @property
+    def traffic(self) -> dict[str, int]:
+        """Bytes that one GPU sends in a step, by collective, and that it exchanges with the host."""
+        sent: Counter[str] = Counter()
+        batch = self.batch
+        for span in self.trace.spans:
+            for transfer, count in span.work.sent.items():
+                sent[transfer.name] += int(count * batch.runs(span))
+            sent["host"] += int(span.work.link_bytes * batch.runs(span))
+        return {name: sent[name] for name in ("all_gather", "reduce_scatter", "all_reduce", "host")}
+
+    def speed(self, gpu: Gpu | None = None, batch: Batch | None = None) -> Speed:
+        """On the job's GPU. Settings for a job that names none are ranked on an H100."""
+        job = self.job
+        gpu = gpu or GPUS[job.hardware.gpu or "H100"]
+        return estimate(self.trace.spans, batch or self.batch, job.hardware, gpu, compiled=job.sharding.compile)

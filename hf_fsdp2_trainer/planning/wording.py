@@ -1,0 +1,129 @@
+"""A plan in words, and as JSON."""
+
+import json
+from typing import Any
+
+from ..runtime.console import size
+from .fit import CHANGES_NUMBERS
+from .job import Overrides
+from .planner import Plan
+from .timeline import ACTIVATIONS, GATHERED, GRADIENTS, OPTIMIZER, WEIGHTS
+
+_SHARDS = "More GPUs make them smaller."
+_CAUSES = {
+    WEIGHTS: _SHARDS,
+    GRADIENTS: _SHARDS,
+    OPTIMIZER: _SHARDS,
+    GATHERED: "Each GPU gathers whole blocks, so more GPUs will not help.",
+    ACTIVATIONS: "Each GPU holds those of its own micro-batch, so more GPUs will not help.",
+}
+
+
+def as_json(plan: Plan) -> dict[str, Any]:
+    hardware = plan.job.hardware
+    return {
+        "parameters": plan.trace.parameters,
+        "trainable_parameters": plan.trace.trainable_parameters,
+        "gpus": hardware.gpus,
+        "memory_bytes": hardware.memory_bytes,
+        "peak_bytes": plan.peak_bytes,
+        "reserve_bytes": plan.reserve_bytes,
+        "host_bytes": plan.host_bytes,
+        "fits": plan.fits,
+        "breakdown": plan.breakdown,
+        "checkpoint_bytes": plan.trace.checkpoint_bytes,
+        "traffic_bytes": plan.traffic,
+        "estimate": _estimate(plan) if hardware.gpu else None,
+    }
+
+
+def _estimate(plan: Plan) -> dict[str, Any]:
+    speed, steps = plan.speed(), plan.job.args.max_steps
+    return {
+        "gpu": plan.job.hardware.gpu,
+        "step_seconds": speed.step_seconds,
+        "tokens_per_second": speed.tokens_per_second,
+        "waiting_share": speed.waiting_share,
+        "hours_per_100m_tokens": 1e8 / speed.tokens_per_second / 3600,
+        "hours": steps * speed.step_seconds / 3600 if steps > 0 else None,
+    }
+
+
+def describe(plan: Plan) -> str:
+    job, trace, hardware = plan.job, plan.trace, plan.job.hardware
+    replicas, batch = job.sharding.replicas, plan.batch
+    mesh = f" as {replicas} replicas of {hardware.gpus // replicas}" if replicas > 1 else ""
+    images = ", filled with images" if trace.with_images else ""
+    rows = {kind.replace("_", " "): count for kind, count in plan.breakdown.items()}
+    rows |= {"peak": plan.peak_bytes, "reserve": plan.reserve_bytes, "memory": hardware.memory_bytes}
+    notes = {"reserve": "  for the CUDA context, NCCL and fragmentation"}
+    node, save = hardware.ranks_per_node * plan.host_bytes, hardware.ranks_per_node * plan.save_bytes
+    traffic = ", ".join(
+        f"{size(count)} {'to and from the host' if name == 'host' else name.replace('_', '-')}"
+        for name, count in plan.traffic.items()
+        if count >= 2**10
+    )
+    facts = {
+        "Host memory": f"{size(node)} a node" + (f", of which {size(save)} for a background save" if save else ""),
+        "Checkpoint": size(trace.checkpoint_bytes),
+        "Step": f"{batch.tokens:,} tokens, in {_some(batch.passes, 'micro-batch', 'es')} on each GPU",
+        "Traffic": f"{traffic}, for each GPU and step" if traffic else "none",
+        "Speed": _speed(plan),
+    }
+    return "\n".join(
+        [
+            f"{job.model.name}: {trace.parameters:,} parameters, {trace.trainable_parameters:,} trained",
+            f"Simulated on {_some(hardware.gpus, 'GPU')}{mesh}, with micro-batches of {trace.tokens:,} tokens{images}.",
+            "",
+            "One GPU at its fullest:",
+            *(f"  {name:<16}{size(count):>10}{notes.get(name, '')}" for name, count in rows.items()),
+            "",
+            *(f"{name + ':':<13}{fact}" for name, fact in facts.items()),
+            "",
+            verdict(plan),
+        ]
+    )
+
+
+def _some(count: int, noun: str, ending: str = "s") -> str:
+    return f"{count:,} {noun}{ending * (count != 1)}"
+
+
+def _speed(plan: Plan) -> str:
+    if plan.job.hardware.gpu is None:
+        return "set hardware.gpu to A100, H100 or H200 for an estimate"
+    guess = _estimate(plan)
+    hours = f"{guess['hours_per_100m_tokens']:.1f} h for 100M tokens"
+    if guess["hours"] is not None:
+        hours = f"{guess['hours']:.1f} h for {_some(plan.job.args.max_steps, 'step')}"
+    return (
+        f"an estimate for {guess['gpu']}: {guess['step_seconds']:.1f} s a step ({guess['waiting_share']:.0%} "
+        f"of it waiting), {guess['tokens_per_second']:,.0f} tokens/s, {hours}"
+    )
+
+
+def verdict(plan: Plan) -> str:
+    hardware = plan.job.hardware
+    if plan.spare_bytes < 0:
+        kind = max(plan.breakdown, key=plan.breakdown.__getitem__)
+        name = "optimizer states" if kind == OPTIMIZER else kind.replace("_", " ")
+        return (
+            f"It does not fit: each GPU is {size(-plan.spare_bytes)} short. The largest part is {name}, "
+            f"{size(plan.breakdown[kind])}. {_CAUSES[kind]}"
+        )
+    if not plan.fits_host:
+        needed = size(plan.training_host_bytes * hardware.ranks_per_node)
+        return f"It does not fit: each node needs {needed} of host memory, and has {hardware.host_memory}."
+    waits = not plan.saves_in_background
+    note = " The host has no room for a background save, so training waits for each save." if waits else ""
+    return f"It fits, with {size(plan.spare_bytes)} to spare on each GPU.{note}"
+
+
+def spelled(overrides: Overrides) -> list[str]:
+    """As the command line takes them."""
+    return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in overrides.items()]
+
+
+def listed(overrides: Overrides) -> str:
+    marks = [f"  (changes the numbers: {CHANGES_NUMBERS[key]})" if key in CHANGES_NUMBERS else "" for key in overrides]
+    return "\n".join(f"  {setting}{mark}" for setting, mark in zip(spelled(overrides), marks, strict=True))

@@ -1,0 +1,1 @@
+"""The settings: their classes, and the YAML file that holds them."""

@@ -1,0 +1,245 @@
+"""A recipe: the trainer's arguments, written in YAML. Reading one imports no torch."""
+
+import dataclasses
+import enum
+import glob
+import os
+import typing
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+from ruamel.yaml import YAML
+
+from ..runtime.errors import UserError
+from . import yaml_file
+from .constraints import Positive
+from .data_config import DataConfig
+from .hardware_config import Hardware
+from .model_config import ModelConfig
+from .sharding_config import ShardingConfig
+from .yaml_file import bundled as bundled
+from .yaml_file import nearest
+
+_SECTIONS: dict[str, Any] = {
+    "model": ModelConfig,
+    "data": DataConfig,
+    "sharding": ShardingConfig,
+    "hardware": Hardware,
+}
+_KEYS = (*_SECTIONS, "lora", "training", "save_every_minutes", "profile")
+_REQUIRED = ("model.name", "data.train", "training.output_dir")
+# They describe the machine or the launch, or are secret, so the recipe that a run writes leaves them out.
+_NOT_RECORDED = (
+    "use_cpu",
+    "local_rank",
+    "hub_token",
+    "disable_tqdm",
+    "dataloader_pin_memory",
+    "accelerator_config",
+)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: ModelConfig
+    lora: dict[str, Any] | None
+    data: DataConfig
+    sharding: ShardingConfig
+    training: dict[str, Any]
+    """With a recipe's own defaults filled in."""
+    save_every_minutes: float | None
+    profile: bool
+    hardware: Hardware
+    path: Path
+
+    @property
+    def folder(self) -> Path:
+        return self.path.absolute().parent
+
+    def peft_config(self) -> Any:
+        if self.lora is None:
+            return None
+        from peft import LoraConfig
+
+        values = self._checked("lora", self.lora, LoraConfig, lora_alpha=int | float)
+        try:
+            return LoraConfig(**values)
+        except (TypeError, ValueError) as error:
+            raise UserError(f"{self.path}: lora: {error}") from None
+
+    def training_values(self) -> dict[str, Any]:
+        """The `training` section, checked. Touches no device."""
+        from transformers import TrainingArguments
+
+        from .training_fields import COLLATED_ONLY, REFUSED, TRANSLATED, default_of
+
+        for key, value in self.training.items():
+            if home := TRANSLATED.get(key) or (key.startswith("fsdp") and TRANSLATED["fsdp"]):
+                raise UserError(f"{self.path}: training.{key} has another home in a recipe. Use {home}.")
+            if key in COLLATED_ONLY or (key in REFUSED and value != default_of(key)):
+                raise UserError(f"{self.path}: training.{key} can't be used. {(COLLATED_ONLY | REFUSED)[key]}")
+        return self._checked("training", self.training, TrainingArguments, resume_from_checkpoint=bool | str | None)
+
+    def training_arguments(self) -> Any:
+        """Under a launcher, this joins its process group."""
+        from transformers import TrainingArguments
+
+        from ..runtime import devices
+
+        values = self.training_values()
+        values["use_cpu"] = values.get("use_cpu") or devices.device_type() == "cpu"
+        if "WORLD_SIZE" in os.environ and not values.get("ddp_backend"):
+            devices.start("cpu" if values["use_cpu"] else None, values.get("ddp_timeout", 1800))
+        try:
+            return TrainingArguments(**values)
+        except (TypeError, ValueError) as error:
+            raise UserError(f"{self.path}: training: {error}") from None
+
+    def _checked(self, section: str, values: dict[str, Any], kind: Any, **wider: Any) -> dict[str, Any]:
+        """Keys and types, by another library's dataclass."""
+        hints = typing.get_type_hints(kind) | wider
+        names = [field.name for field in dataclasses.fields(kind) if field.init]
+        _refuse_unknown(self.path, section, values, names)
+        checked = {}
+        for key, value in values.items():
+            if isinstance(value, bool) and hints[key] in (int, float, int | None, float | None):
+                raise UserError(f"{self.path}: {section}.{key} should be a number, and is {value}.")
+            checked[key] = _validated(self.path, f"{section}.{key}", hints[key], value)
+            if checked[key] == value and not isinstance(checked[key], bool):
+                checked[key] = value  # 1 stays an int: some of these tell 1 from 1.0
+        return checked
+
+    def write(self, path: Path, args: Any) -> None:
+        """The recipe with every value filled in, so that later defaults can't change what it means."""
+        from .training_fields import AS_STOCK
+
+        names = [field.name for field in dataclasses.fields(args) if field.name in AS_STOCK - set(_NOT_RECORDED)]
+        lora = self.peft_config()
+        values = {
+            **{name: dataclasses.asdict(getattr(self, name)) for name in _SECTIONS},
+            "lora": lora and {key: value for key, value in lora.to_dict().items() if value not in (None, {})},
+            "training": {name: getattr(args, name) for name in names},
+            "save_every_minutes": self.save_every_minutes,
+            "profile": self.profile,
+        }
+        yaml = YAML(pure=True)
+        yaml.default_flow_style = False
+        yaml.dump(_plain(values), path.with_suffix(".new"))
+        if not (path.exists() and path.samefile(self.path)):  # never over the user's own file
+            path.with_suffix(".new").replace(path)
+        path.with_suffix(".new").unlink(missing_ok=True)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple | set):
+        return [_plain(each) for each in (sorted(value) if isinstance(value, set) else value)]
+    return value.value if isinstance(value, enum.Enum) else value
+
+
+def load_recipe(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
+    path = yaml_file.find(os.fspath(name))
+    values = yaml_file.read(path)
+    yaml_file.override(values, overrides)
+    _refuse_unknown(path, "", values, _KEYS)
+    for key in (*_SECTIONS, "lora", "training"):
+        if not isinstance(values.get(key), dict | None):
+            raise UserError(f"{path}: {key} is a section, and needs keys below it, not {values[key]!r}.")
+    for key, kind in _SECTIONS.items():
+        _refuse_unknown(path, key, values.get(key) or {}, _fields(kind))
+    for key in _REQUIRED:
+        section, _, leaf = key.partition(".")
+        if (values.get(section) or {}).get(leaf) in (None, ""):
+            raise UserError(f"{path}: {key} is required. Add it to the recipe, or pass {key}=...")
+    _look_beside(values, path.absolute().parent)
+    sections = {
+        key: _validated(path, key, kind, _lower_choices(values.get(key) or {})) for key, kind in _SECTIONS.items()
+    }
+    lora, evaluates = values.get("lora"), sections["data"].eval is not None
+    if (
+        sections["sharding"].quantize
+        and lora is None
+        and not Path(sections["model"].name, "adapter_config.json").is_file()
+    ):
+        raise UserError(f"{path}: sharding.quantize freezes the weights that it packs, so it needs a lora section.")
+    defaults = {
+        "num_train_epochs": 1,
+        "learning_rate": 1e-5 if lora is None else 1e-4,
+        "warmup_steps": 0.03,
+        "logging_steps": 1,
+        "logging_nan_inf_filter": False,
+        "log_level_replica": "error",
+        "log_on_each_node": False,
+        "save_total_limit": 2,
+        "restore_callback_states_from_checkpoint": True,
+        "eval_strategy": "no" if not evaluates else "steps" if values["training"].get("eval_steps") else "epoch",
+    }
+    return Recipe(
+        **sections,
+        lora=lora,
+        training=defaults | values["training"],
+        save_every_minutes=_validated(
+            path, "save_every_minutes", Positive | None, values.get("save_every_minutes", 30)
+        ),
+        profile=_validated(path, "profile", bool, values.get("profile", False)),
+        path=path,
+    )
+
+
+def _fields(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]
+
+
+def _refuse_unknown(path: Path, section: str, values: dict[str, Any], known: Sequence[str]) -> None:
+    for key in values:
+        if key not in known:
+            elsewhere = [f"{name}.{key}" for name, kind in _SECTIONS.items() if key in _fields(kind)]
+            prefix = f"{section}." if section else ""
+            advice = nearest(key, known).replace("mean ", f"mean {prefix}") or " See docs/recipes.md for the keys."
+            if elsewhere:
+                advice = f" Did you mean {elsewhere[0]}?"
+            raise UserError(f"{path}: there is no key {prefix}{key}.{advice}")
+
+
+def _lower_choices(section: dict[str, Any]) -> dict[str, Any]:
+    choices = ("precision", "quantize", "activation_checkpointing", "train_on", "on_bad_row")
+    return {
+        key: value.lower() if key in choices and isinstance(value, str) else value for key, value in section.items()
+    }
+
+
+def _validated(path: Path, key: str, kind: Any, value: Any) -> Any:
+    config = None if dataclasses.is_dataclass(kind) else ConfigDict(arbitrary_types_allowed=True)
+    try:
+        return TypeAdapter(kind, config=config).validate_python(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join([key, *map(str, first["loc"][: key in _SECTIONS])])
+        problem = first["msg"].removeprefix("Value error, ").rstrip(".")
+        found = "" if place in _SECTIONS else f" It is {first['input']!r}."
+        raise UserError(f"{path}: {place}: {problem}.{found}") from None
+
+
+def _look_beside(values: dict[str, Any], folder: Path) -> None:
+    """An input path that finds nothing in the working directory may be meant from the recipe."""
+
+    def found(value: Any) -> Any:
+        if isinstance(value, list):
+            return [found(each) for each in value]
+        if isinstance(value, dict):
+            return {
+                key: found(each) if key in ("path", "data_files", "train", "test") else each
+                for key, each in value.items()
+            }
+        if not isinstance(value, str) or not value or os.path.exists(value) or glob.glob(value, recursive=True):
+            return value
+        beside = os.path.exists(folder / value) or glob.glob(value, root_dir=folder, recursive=True)
+        return str(folder / value) if beside else value
+
+    for section, key in (("model", "name"), ("model", "chat_template"), ("data", "train"), ("data", "eval")):
+        if key in values[section]:
+            values[section][key] = found(values[section][key])

@@ -1,0 +1,27 @@
+"""The `model` section of a recipe."""
+
+from dataclasses import field
+from typing import Literal
+
+from pydantic.dataclasses import dataclass
+
+from .constraints import STRICT_KEYS, PathText, Positive
+
+Part = Literal["vision", "projector", "language", "embeddings"]
+
+
+@dataclass(config=STRICT_KEYS)
+class ModelConfig:
+    """Which model to train, and which parts of it."""
+
+    name: PathText
+    """A Hub id or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit on the Hub."""
+    chat_template: PathText | None = None
+    """A Jinja file that replaces the tokenizer's template; base models often have none."""
+    trust_remote_code: bool = False
+    freeze: list[Part] = field(default_factory=list)
+    """Parts that are not trained."""
+    learning_rates: dict[Part, Positive] = field(default_factory=dict)
+    """Parts that are trained at a rate of their own."""

@@ -1,0 +1,32 @@
+"""The `sharding` section of a recipe."""
+
+from typing import Literal
+
+from pydantic.dataclasses import dataclass
+
+from .constraints import STRICT_KEYS, Count
+
+
+@dataclass(config=STRICT_KEYS)
+class ShardingConfig:
+    """How the model is spread over the ranks, and what is traded for memory."""
+
+    precision: Literal["auto", "mixed", "bf16", "fp32"] = "auto"
+    """`mixed` keeps trainable shards in fp32 and computes in bf16. `bf16` keeps everything in bf16 and
+    rounds updates stochastically. `auto` is `mixed` on a GPU with bf16, else `fp32`."""
+    quantize: Literal["nf4"] | None = None
+    """4-bit frozen weights, under LoRA."""
+    activation_checkpointing: Literal["none", "selective", "full"] = "full"
+    """What a block computes again in the backward pass, in place of keeping it."""
+    activation_offload: bool = False
+    """Keep what the backward pass needs in host memory."""
+    cpu_offload: bool = False
+    """Keep shards, gradients and the optimizer step on the host."""
+    reshard_after_forward: bool = True
+    """False keeps every block gathered until its backward pass: less traffic, far more memory."""
+    replicas: Count = 1
+    """More than 1 is HSDP: a (replicate, shard) mesh."""
+    compile: bool = False
+    """`torch.compile`, block by block."""
+    blocks: list[str] | None = None
+    """Class names to shard by. None finds them."""

@@ -1,0 +1,1 @@
+"""Devices, ranks, signals and messages. Importing the package imports no torch."""

@@ -1,0 +1,122 @@
+"""The device, the process group, the allocator and memory readings. Only this module tells devices apart."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import resource
+import sys
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .errors import UserError
+from .launch import usable_cores
+
+_BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "xpu": "cpu:gloo,xpu:xccl"}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def device_type() -> str:
+    """`cuda`, `xpu` or `cpu`: where this process trains unless it is told otherwise."""
+    if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes"):
+        return "cpu"
+    if torch.cuda.is_available():
+        return "cuda"
+    return "xpu" if torch.xpu.is_available() else "cpu"
+
+
+def gpu_count() -> int:
+    return 0 if device_type() == "cpu" else torch.get_device_module(device_type()).device_count()
+
+
+def start(kind: str | None = None, timeout: float = 1800) -> torch.device:
+    """Join the launcher's process group, or make one of this process alone. Returns this rank's device."""
+    kind = kind or device_type()
+    if kind not in _BACKENDS:
+        raise UserError(f"FSDP2 does not run on {kind}. Use CUDA or XPU, or set use_cpu=True.")
+    _tune_allocator(kind)
+    device = torch.device("cpu") if kind == "cpu" else _claim_gpu(kind)
+    if not dist.is_initialized():
+        alone: dict[str, Any] = {}
+        if "WORLD_SIZE" not in os.environ:
+            alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        dist.init_process_group(_BACKENDS[kind], timeout=timedelta(seconds=timeout), **alone)
+    return device
+
+
+def _claim_gpu(kind: str) -> torch.device:
+    module = torch.get_device_module(kind)
+    if "LOCAL_RANK" not in os.environ or module.device_count() == 1:
+        return torch.device(kind, module.current_device())
+    index = int(os.environ["LOCAL_RANK"])
+    if index >= module.device_count():
+        raise UserError(
+            f"More ranks were started on this machine than it has GPUs ({module.device_count()}). "
+            "Start one rank for each GPU."
+        )
+    module.set_device(index)
+    return torch.device(kind, index)
+
+
+def _tune_allocator(kind: str) -> None:
+    # Micro-batches differ in length, and fixed segments fragment under that.
+    if kind == "cuda" and not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    # glibc hands a pass's activations back to the system, and the next pass faults every page in again.
+    if kind == "cpu" and not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+        with contextlib.suppress(AttributeError):  # only glibc has it
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+            ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def loader_workers() -> int:
+    """How many processes a rank can spare for decoding images."""
+    # The launcher may have bound this rank to its own share of the cores already.
+    share = min(usable_cores(), (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return max(1, min(4, share - 1))
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether this is a GPU that computes in bf16 natively."""
+    if device.type == "cpu":
+        return False
+    return torch.get_device_module(device.type).is_bf16_supported(including_emulation=False)
+
+
+def has_flash_attention(device: torch.device) -> bool:
+    """Whether torch's variable-length flash attention runs here."""
+    return (
+        device.type == "cuda"
+        and torch.backends.cuda.is_flash_attention_available()
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+    )
+
+
+def device_name(device: torch.device) -> str:
+    return "CPU" if device.type == "cpu" else torch.get_device_module(device.type).get_device_name(device)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def peak_memory(device: torch.device) -> tuple[int, int | None]:
+    """The most bytes allocated so far and, on a GPU, the most reserved. On CPU, the resident peak."""
+    if device.type == "cpu":
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit, None
+    module = torch.get_device_module(device.type)
+    return module.max_memory_allocated(device), module.max_memory_reserved(device)
+
+
+def release_memory() -> None:
+    """Hand what the allocators hold but don't use back to the system."""
+    gc.collect()
+    if device_type() != "cpu":
+        torch.get_device_module(device_type()).empty_cache()
+    with contextlib.suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,1 +1,0 @@
-"""The mesh, FSDP units, recomputation and offload. Knows nothing of `Trainer`."""

@@ -1,0 +1,135 @@
+"""What a run shows and logs: `metrics.jsonl`, the progress bar and the profile."""
+
+import json
+import math
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from transformers import TrainerCallback
+
+from ..runtime import console
+from ..runtime.errors import Failure
+
+METRICS = "metrics.jsonl"
+
+
+def _line(record: dict[str, Any]) -> str:
+    def plain(value: Any) -> Any:
+        return None if isinstance(value, float) and not math.isfinite(value) else value  # JSON has no NaN
+
+    values = {"step": record["step"]} | {key: plain(value) for key, value in record.items()}
+    return json.dumps(values, default=lambda value: getattr(value, "tolist", lambda: str(value))()) + "\n"
+
+
+def _belongs(record: dict[str, Any]) -> bool:
+    return "loss" in record or any(key.startswith("eval_") for key in record)
+
+
+class MetricsFile(TrainerCallback):
+    """One line for each logged step and each evaluation."""
+
+    def __init__(self) -> None:
+        self._before_training: list[dict[str, Any]] = []
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if not state.is_world_process_zero:
+            return
+        # The checkpoint's history is the truth; the file may have lines from after it, or half of one.
+        records = state.log_history if state.global_step else self._before_training
+        path = Path(args.output_dir, METRICS)
+        path.with_suffix(".new").write_text("".join(_line(record) for record in records if _belongs(record)))
+        os.replace(path.with_suffix(".new"), path)
+        self._before_training = []
+
+    def add(self, args: Any, state: Any, record: dict[str, Any]) -> None:
+        if state.is_world_process_zero and _belongs(record):
+            if not state.max_steps:
+                self._before_training.append(record)
+            try:
+                with Path(args.output_dir, METRICS).open("a") as file:
+                    file.write(_line(record))
+            except OSError as error:
+                raise Failure(
+                    f"{args.output_dir}/{METRICS} can't be written: {error.strerror}.\n"
+                    "The checkpoints are whole. Fix that, then run the same command again."
+                ) from None
+
+
+class ProgressBar(TrainerCallback):
+    """One bar on a terminal. In a log file, a line for each logged step."""
+
+    def __init__(self) -> None:
+        self._bar: Progress | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._began, self._first_step = time.monotonic(), state.global_step
+        if state.is_world_process_zero and console.console.is_terminal and not args.disable_tqdm:
+            self._bar = Progress(
+                BarColumn(),
+                MofNCompleteColumn(),
+                TextColumn("{task.description}", markup=False),
+                TimeRemainingColumn(),
+                console=console.console,
+                speed_estimate_period=3600,
+            )
+            self._task = self._bar.add_task("", total=state.max_steps, completed=state.global_step)
+            self._bar.start()
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step == self._first_step:  # an evaluation at the start says nothing of the pace
+            self._began = time.monotonic()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._bar is not None:
+            self._bar.update(self._task, completed=state.global_step)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        for key, value in logs.items():
+            if key.startswith("eval_") and key.endswith("loss"):
+                console.say(f"step {state.global_step}: {key} {value:.4f}")
+        if "tokens_per_second" not in logs:
+            return
+        text = f"loss {logs['loss']:.4f}  {logs['tokens_per_second']:,.0f} tokens/s"
+        if self._bar is not None:
+            self._bar.update(self._task, description=text)
+            return
+        pace = (time.monotonic() - self._began) / max(state.global_step - self._first_step, 1)
+        minutes, seconds = divmod(round(pace * (state.max_steps - state.global_step)), 60)
+        left = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+        console.say(f"step {state.global_step}/{state.max_steps}  {text}  {left} left")
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None
+
+
+class Profile(TrainerCallback):
+    """Writes a Chrome trace of rank 0 in a run's second to fourth steps. The first is all warm-up."""
+
+    def __init__(self) -> None:
+        self._profiler: Any = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._first = min(state.global_step + 1, state.max_steps - 1)
+        self._path = Path(args.output_dir, "profile.json.gz")
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.is_world_process_zero and state.global_step == self._first:
+            self._profiler = torch.profiler.profile()
+            self._profiler.start()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step >= self._first + 3:
+            self.close()
+
+    def close(self) -> None:
+        if self._profiler is not None:
+            self._profiler.stop()
+            self._profiler.export_chrome_trace(str(self._path))
+            self._profiler = None
+            console.say(f"The profile is in {self._path}. Open it in Perfetto or chrome://tracing.")

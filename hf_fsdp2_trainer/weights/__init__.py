@@ -1,0 +1,1 @@
+"""Pretrained files in, Hugging Face folders out."""

@@ -1,0 +1,209 @@
+"""Write a Hugging Face folder: a whole model, or a PEFT adapter. Rank 0 holds a block of rows at a time."""
+
+import shutil
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..models.names import plain_name, unwrap
+from ..models.source import Source
+from ..runtime.errors import Failure, UserError
+from . import model_files as small
+from .keys import Conversion, adapter_keys
+from .load import Targets
+from .model_files import ADAPTER_CONFIG, CONFIG, Files
+from .pretrained import weights_at_hand
+from .shards import distinct, lend_to_main, model_tensors
+from .stored import Stored, flush_folder, open_safetensors, write_file, write_safetensors
+
+FILE_BYTES = 5 * 10**9
+_STAGING = "_exporting"
+_MARK = {"written_by": "hf-fsdp2-trainer"}
+_WEIGHTS = (
+    *("model.safetensors*", "model-*-of-*.safetensors", "adapter_model.*"),
+    *("pytorch_model.bin*", "pytorch_model-*-of-*.bin"),
+)
+_OVERRIDING = (
+    *("generation_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", "*processor_config.json"),
+)
+
+
+def holds_model(folder: Path) -> bool:
+    return any(next(folder.glob(pattern), None) for pattern in _WEIGHTS)
+
+
+def was_exported(folder: Path) -> bool:
+    """Whether all the weights in `folder` are from an export of ours."""
+    files = {path for pattern in _WEIGHTS for path in folder.glob(pattern) if path.suffix != ".json"}
+    try:
+        return all(_MARK.items() <= open_safetensors(path)[1].items() for path in files)
+    except UserError:
+        return False
+
+
+def has_result(folder: Path) -> bool:
+    """Whether an export to `folder` ran to its end."""
+    described = (folder / CONFIG).is_file() or (folder / ADAPTER_CONFIG).is_file()
+    return holds_model(folder) and described
+
+
+def save_result(
+    model: nn.Module,
+    out: str | Path,
+    *,
+    source: Source | None,
+    processor: Any = None,
+    dtype: torch.dtype | None = None,
+) -> None:
+    """Export a sharded model. Collective, but only rank 0 has to see `out`."""
+
+    def write(tensors: dict[str, Stored]) -> None:
+        files = small.model_files(model, source, processor)
+        if processor is None and small.processor_files(small.read_files(Path(out))):
+            # A script that keeps its tokenizer from the trainer has saved it here itself.
+            files = {name: text for name, text in files.items() if name not in small.processor_files(files)}
+        if unwrap(model) is model:
+            write_model(Path(out), model, tensors, files, source, dtype)
+        else:
+            adapter = {key: tensors[name] for key, name in saved_adapter_keys(model, source).items()}
+            write_adapter(Path(out), adapter, files, source, dtype)
+
+    lend_to_main(model_tensors(model), write)
+
+
+def not_in_source(model: nn.Module, weights: Mapping[str, Stored]) -> list[str]:
+    """Frozen tensors that the source's `weights` can't supply, such as resized embeddings."""
+    conversion, targets = Conversion(model, weights), Targets(model)
+    frozen = [name for name, tensor in targets.tensors.items() if not tensor.requires_grad]
+    found = {name: conversion.find(plain_name(name)) for name in frozen}
+    return [name for name, tensor in found.items() if tensor is None or tensor.shape != targets.shape(name)]
+
+
+def saved_adapter_keys(model: Any, source: Source | None) -> dict[str, str]:
+    """What an adapter file has to hold. Resized embeddings belong to it, frozen or not."""
+    weights = weights_at_hand(source)
+    keys = adapter_keys(model)
+    if weights and (new := set(not_in_source(model, weights))):
+        with_embeddings = adapter_keys(model, embeddings=True)
+        if new & (set(with_embeddings.values()) - set(keys.values())):
+            return with_embeddings
+    return keys
+
+
+def write_adapter(
+    out: Path, tensors: Mapping[str, Stored], files: Files, source: Source | None, dtype: torch.dtype | None
+) -> None:
+    # With a config.json beside it, transformers would look for the base model's weights here too.
+    files = {name: text for name, text in files.items() if name != CONFIG}
+    if source:
+        origin = {"base_model_name_or_path": source.name, "revision": source.revision}
+        files[ADAPTER_CONFIG] = small.with_values(files[ADAPTER_CONFIG], **origin)
+    # An older result goes, but not the adapter's own base model, nor a model of someone else's.
+    spare = (source and source.folder.resolve() == out.resolve()) or not was_exported(out)
+    stale = (ADAPTER_CONFIG, "adapter_model.*") if spare else _stale(out, files)
+    _publish(
+        out,
+        {"adapter_model.safetensors": {key: each.to(dtype) for key, each in tensors.items()}},
+        files,
+        stale,
+    )
+
+
+def _stale(out: Path, files: Files) -> tuple[str, ...]:
+    """What an older result may have left that would be read along with the new one."""
+    if not holds_model(out):
+        return ()
+    return (CONFIG, ADAPTER_CONFIG, *_WEIGHTS, *(_OVERRIDING if small.processor_files(files) else ()))
+
+
+def write_model(
+    out: Path,
+    model: nn.Module | None,
+    tensors: Mapping[str, Stored],
+    files: Files,
+    source: Source | None,
+    dtype: torch.dtype | None,
+) -> None:
+    """`tensors` has the model's plain names. With no `model`, they are written as they are."""
+    original = weights_at_hand(source)
+    original_config = small.read_files(source.folder, (CONFIG,)).get(CONFIG) if source else None
+    usual = dtype or _commonest(original) or small.declared_dtype(original_config)
+    # Under another head or with other layers, the source's keys are no guide.
+    guide = original if small.same_architecture(original_config, files.get(CONFIG)) else {}
+    if model is None:
+        on_disk = distinct(tensors)
+    else:
+        conversion = Conversion(model, guide)
+        on_disk = conversion.to_disk(tensors)
+        # What transformers does not load, such as a head for speculative decoding, a server may need.
+        on_disk |= {key: original[key] for key in conversion.unused}
+    for key, tensor in on_disk.items():
+        on_disk[key] = tensor.to(dtype or (original[key].dtype if key in guide else usual))
+    written = _commonest(on_disk)
+    if CONFIG in files and written and (written != _commonest(original) or files[CONFIG] != original_config):
+        files = files | {CONFIG: small.with_dtype(files[CONFIG], written)}
+
+    parts = _split(on_disk)
+    if len(parts) == 1:
+        _publish(out, {"model.safetensors": parts[0]}, files, _stale(out, files))
+        return
+    named = {f"model-{index:05}-of-{len(parts):05}.safetensors": part for index, part in enumerate(parts, 1)}
+    index = {
+        "metadata": {"total_size": sum(tensor.nbytes for tensor in on_disk.values())},
+        "weight_map": {key: name for name, part in named.items() for key in part},
+    }
+    _publish(out, named, files | {"model.safetensors.index.json": small.to_json(index)}, _stale(out, files))
+
+
+def _commonest(tensors: Mapping[str, Stored]) -> torch.dtype | None:
+    sizes: Counter[torch.dtype] = Counter()
+    for tensor in tensors.values():
+        if tensor.dtype.is_floating_point:
+            sizes[tensor.dtype] += tensor.nbytes
+    return sizes.most_common(1)[0][0] if sizes else None
+
+
+def _split(tensors: Mapping[str, Stored]) -> list[dict[str, Stored]]:
+    parts: list[dict[str, Stored]] = [{}]
+    size = 0
+    for key, tensor in tensors.items():
+        if parts[-1] and size + tensor.nbytes > FILE_BYTES:
+            parts.append({})
+            size = 0
+        parts[-1][key] = tensor
+        size += tensor.nbytes
+    return parts
+
+
+def _publish(out: Path, weights: Mapping[str, Mapping[str, Stored]], files: Files, stale: tuple[str, ...]) -> None:
+    """Write everything aside, then move it in.
+
+    The config goes away first and comes back last, so a kill leaves the old model, the new one, or a folder
+    that does not load. It never leaves a mixture that loads.
+    """
+    if out.exists() and not out.is_dir():
+        raise UserError(f"{out} is a file, so the model can't be written there. Name a folder.")
+    staging = out / _STAGING
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        for name, tensors in weights.items():
+            write_safetensors(staging / name, tensors, _MARK)
+        for name, text in files.items():
+            write_file(staging / name, [text])
+        configs = (CONFIG, ADAPTER_CONFIG)
+        for pattern in stale:
+            for path in out.glob(pattern):
+                path.unlink()
+        for name in sorted([*weights, *files], key=lambda name: name in configs):
+            (out / name).parent.mkdir(exist_ok=True)
+            (staging / name).replace(out / name)
+        flush_folder(out)
+    except OSError as error:
+        raise Failure(f"the model can't be written to {out}: {error.strerror or error}.") from None
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

@@ -1,0 +1,100 @@
+"""A pretrained model's weight files."""
+
+import json
+import pickle
+import zipfile
+from pathlib import Path
+
+import torch
+import xxhash
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError
+
+from ..models.source import Source
+from ..runtime.errors import UserError
+from .stored import Stored, as_bytes, held, open_safetensors
+
+# In order of preference. Many repositories hold the same weights in several of these, and in others.
+_ENTRIES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+def _listed(entry: Path) -> list[str]:
+    if entry.suffix != ".json":
+        return [entry.name]
+    try:
+        return sorted(set(json.loads(entry.read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise UserError(f"{entry} is not a weight index. Copy or download the model again.") from None
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that should hold the weights; some may be missing."""
+    entry = next((folder / name for name in _ENTRIES if (folder / name).is_file()), None)
+    return [folder / name for name in _listed(entry)] if entry else []
+
+
+def has_weights(folder: Path) -> bool:
+    files = weight_files(folder)
+    return bool(files) and all(file.is_file() for file in files)
+
+
+def fetch_weights(source: Source) -> None:
+    """Have one copy of the weights in `source.folder`. No collective."""
+    if not has_weights(source.folder) and not Path(source.name).is_dir():
+        try:
+            _download(source)
+        except OSError as error:
+            raise UserError(f"the weights of {source.name} can't be downloaded: {error}") from None
+    files = weight_files(source.folder)
+    if not files:
+        raise UserError(f"{source.name} has no weights: found none of {', '.join(_ENTRIES)}.")
+    for file in files:
+        if not file.is_file():
+            raise UserError(f"{file} is missing, but the weight index lists it. Copy or download it again.")
+
+
+def _download(source: Source) -> None:
+    for name in _ENTRIES:
+        try:
+            entry = Path(hf_hub_download(source.name, name, revision=source.revision))
+        except EntryNotFoundError:
+            continue
+        if entry.suffix == ".json":
+            snapshot_download(source.name, revision=source.revision, allow_patterns=_listed(entry))
+        return
+
+
+def open_file(path: Path) -> dict[str, Stored]:
+    if path.suffix == ".safetensors":
+        return open_safetensors(path)[0]
+    try:
+        # Only the format from before PyTorch 1.6 can't be mapped.
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError):
+        raise UserError(f"{path} is damaged, or holds more than tensors and is not safe to load.") from None
+    return {name: held(value) for name, value in state.items() if isinstance(value, torch.Tensor)}
+
+
+def open_weights(folder: Path) -> dict[str, Stored]:
+    """The weights, under their names on disk."""
+    return {name: tensor for file in weight_files(folder) for name, tensor in open_file(file).items()}
+
+
+def weights_at_hand(source: Source | None) -> dict[str, Stored]:
+    """The source's weights if they need no download, else nothing."""
+    return open_weights(source.folder) if source and has_weights(source.folder) else {}
+
+
+def fingerprint(weights: dict[str, Stored]) -> str:
+    """Tells models apart wherever they lie: each tensor's name, shape and one row. Part of the format."""
+    digest = xxhash.xxh3_64()
+    for name, tensor in sorted(weights.items()):
+        digest.update(f"{name}{list(tensor.shape)}".encode())
+        if tensor.nbytes:
+            digest.update(as_bytes(tensor.read(tensor.rows // 2, tensor.rows // 2 + 1)))
+    return digest.hexdigest()

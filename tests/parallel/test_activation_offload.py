@@ -1,0 +1,41 @@
+"""Offloaded activations leave the device, and change no gradient."""
+
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from hf_fsdp2_trainer.parallel.activation_offload import offloading
+from tests.ranks import run_ranks
+
+
+def run(device, recompute, offload):
+    """The gradients, and how many blocks' inputs are still alive after the forward pass."""
+    torch.manual_seed(0)
+    blocks = nn.ModuleList(nn.Linear(256, 512) for _ in range(8)).to(device)
+
+    def block(linear, hidden):
+        gate, value = linear(hidden).chunk(2, -1)  # two strided views of one storage
+        return hidden + gate.tanh() * value
+
+    hidden, inputs = torch.randn(512, 256, device=device), []
+    with offloading(blocks) if offload else torch.enable_grad():
+        for linear in blocks:
+            inputs.append(weakref.ref(hidden.untyped_storage()))
+            hidden = checkpoint(block, linear, hidden, use_reentrant=False) if recompute else block(linear, hidden)
+    alive = sum(storage() is not None for storage in inputs)
+    hidden.square().mean().backward()
+    return [param.grad.cpu() for param in blocks.parameters()], alive
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_same_gradients_and_nothing_kept(device, recompute):
+    def work():
+        return [run(device, recompute, offload) for offload in (False, True)]
+
+    [[(expected, kept), (gradients, kept_offloaded)]] = run_ranks(0, work, gpu=device == "cuda")
+    assert (kept, kept_offloaded) == (8, 0)
+    assert all(ours.equal(theirs) for ours, theirs in zip(gradients, expected, strict=True))

@@ -1,0 +1,87 @@
+"""Packed attention and the chunked loss, with no sharding."""
+
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+from transformers import AutoModelForCausalLM
+
+from hf_fsdp2_trainer.step import head as loss_module
+from hf_fsdp2_trainer.step.attention import packed_attention
+from hf_fsdp2_trainer.step.head import CausalLoss, labelled
+from tests import tiny
+from tests.ranks import run_ranks
+
+CPU = torch.device("cpu")
+
+
+def packed_losses(model, examples, flash=False):
+    ids = torch.cat(examples)[None].to(model.device)
+    positions = torch.cat([torch.arange(len(example)) for example in examples])[None].to(model.device)
+    lengths = [len(example) for example in examples]
+    with packed_attention(model, lengths, model.device, flash=flash):
+        logits = model(input_ids=ids, position_ids=positions, use_cache=False).logits[0].float()
+    pairs = zip(logits.split(lengths), ids[0].split(lengths), strict=True)
+    return torch.stack([cross_entropy(own[:-1], labels[1:]) for own, labels in pairs])
+
+
+def random_examples(*lengths):
+    return [torch.randint(256, (length,), generator=torch.Generator().manual_seed(length)) for length in lengths]
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_changing_one_example_changes_no_other(tmp_path, window):
+    model = AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path, "mistral", sliding_window=window))
+    examples = random_examples(9, 14, 6)
+    before = packed_losses(model, examples)
+    after = packed_losses(model, [examples[0], examples[1].flip(0), examples[2]])
+    assert (before == after).tolist() == [True, False, True]
+    alone = [model(input_ids=example[None], labels=example[None]).loss for example in examples]
+    torch.testing.assert_close(before, torch.stack(alone))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 5])
+def test_flash_attention_agrees_with_one_example_at_a_time(tmp_path, window):
+    folder = tiny.save_model(tmp_path, "mistral", sliding_window=window, head_dim=64)
+
+    def work():
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).cuda()
+        results = []
+        for flash in (True, False):
+            losses = packed_losses(model, random_examples(9, 140, 2, 33), flash)
+            results.append((losses, torch.autograd.grad(losses.sum(), model.model.layers[0].self_attn.k_proj.weight)))
+        torch.testing.assert_close(*results, atol=3e-2, rtol=3e-2)
+
+    run_ranks(0, work, gpu=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {}),
+        ("gemma2", {"final_logit_softcapping": 0.5}),
+        ("cohere", {"logit_scale": 3.0}),
+        ("phi", {}),
+    ],
+)
+def test_the_chunked_loss_is_the_models_own(tmp_path, monkeypatch, family, changes):
+    monkeypatch.setattr(loss_module, "CHUNK_TOKENS", 7)
+    model = AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path, family, **changes))
+    ids = torch.stack([*random_examples(20), random_examples(21)[0][1:]])
+    labels = ids.masked_fill(ids % 3 == 0, -100)
+    ours = CausalLoss(model)
+    assert ours.probe(CPU)
+    positions, targets = labelled(labels)
+    losses = [
+        ours({"input_ids": ids}, positions, targets) / len(targets),
+        model(input_ids=ids, labels=labels).loss,
+    ]
+    torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, list(model.parameters()))) for loss in losses])
+
+
+def test_an_ending_that_we_do_not_know_gets_whole_logits(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path))
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits.clamp(max=0.1))
+    ours, ids = CausalLoss(model), random_examples(20)[0][None]
+    assert not ours.probe(CPU)
+    torch.testing.assert_close(ours({"input_ids": ids}, *labelled(ids)) / 19, model(input_ids=ids, labels=ids).loss)
