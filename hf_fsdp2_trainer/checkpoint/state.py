@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers.optimization import GreedyLR
 
-from ..optim import LeanAdamW
+from ..optim import LeanAdamW, unwrapped
 from ..runtime.errors import UserError
 from ..weights.shards import local, span
 from ..weights.stored import Stored
@@ -60,13 +60,9 @@ def _plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def _inner(optimizer: Any) -> Any:
-    return getattr(optimizer, "optimizer", optimizer)  # accelerate wraps it
-
-
 def optimizer_state(model: nn.Module, optimizer: Any) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     """The tensors by `parameter/entry`, and JSON for the rest."""
-    optimizer = _inner(optimizer)
+    optimizer = unwrapped(optimizer)
     tensors: dict[str, torch.Tensor] = {}
     entries = {}
     names = {id(param): name for name, param in model.named_parameters()}
@@ -105,7 +101,7 @@ def restore_optimizer(
     weights: Mapping[str, Stored],
 ) -> None:
     """Not through `load_state_dict`, which wants everything in memory twice and casts 8-bit codes."""
-    optimizer = _inner(optimizer)
+    optimizer = unwrapped(optimizer)
     names = {id(param): name for name, param in model.named_parameters()}
     for group in optimizer.param_groups:
         for param in group["params"]:

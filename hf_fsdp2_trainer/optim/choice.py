@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from transformers import Trainer, TrainingArguments
 
@@ -55,6 +56,13 @@ def choose(args: TrainingArguments, model: nn.Module, *, stochastic: bool) -> tu
         # On a GPU the default is `foreach`, whose scratch is as large as all the shards together.
         kwargs["foreach"] = False
     return cls, kwargs
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """The optimizer inside accelerate's wrapper, which takes no hooks and hides the class. None stays None."""
+    while isinstance(optimizer, AcceleratedOptimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
 
 
 def _vocabulary_weights(model: Any) -> list[torch.Tensor]:

@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from ..optim import unwrapped
 from ..runtime import devices, ranks
 from ..runtime.errors import UserError
 from .fsdp import reshard
@@ -60,7 +61,7 @@ class Parked:
         refuse_if_parked(model)
         reshard(model)
         self._model = model
-        optimizer = getattr(optimizer, "optimizer", optimizer)  # accelerate's wrapper takes no hooks
+        optimizer = unwrapped(optimizer)
         self._storages = [(storage, storage.nbytes()) for storage in _storages(model, optimizer)]
         self._copies: list[Tensor] = []
         self._file: Path | None = None
