@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from peft import LoraConfig
 
+from ..data.cache.bad_rows import UndecodableRows
 from ..data.cache.preparation import prepare_data
 from ..data.chat.answers import without_reasoning
 from ..data.chat.scoring import exact_match, relaxed_match
@@ -24,7 +25,6 @@ from ..recipe.loading import Recipe
 from ..runtime import cache_pytree, console, devices, ranks
 from ..runtime.errors import UserError
 
-_MOST_BAD = 0.05
 _PROMPTS_PER_RANK = 16
 _SECONDS_BETWEEN_REPORTS = 30
 
@@ -96,19 +96,8 @@ def _decodable(prompts: list[Prompt], codec: MediaCodec | None, *, skip: bool) -
                 found[index] = f"{prompts[index].where}: {error}"
         return found
 
-    bad = {index: why for theirs in ranks.gather(ranks.together(try_mine)) for index, why in theirs.items()}
-    if bad and not skip:
-        raise UserError(
-            f"{bad[min(bad)]}\nMend the row, or set data.on_bad_row=skip to leave such rows out "
-            "(they are counted and listed)."
-        )
-    for number, index in enumerate(sorted(bad), start=1):
-        console.warn(f"skipped ({number} of {len(bad)}): {bad[index]}")
-    if len(bad) > _MOST_BAD * len(prompts):
-        raise UserError(
-            f"{len(bad)} of {len(prompts)} rows could not be decoded, which is over {_MOST_BAD:.0%}. "
-            "Fix the rows that are listed above."
-        )
+    bad = UndecodableRows(len(prompts), skip=skip)
+    bad.add({index: why for theirs in ranks.gather(ranks.together(try_mine)) for index, why in theirs.items()})
     return [prompt for index, prompt in enumerate(prompts) if index not in bad]
 
 

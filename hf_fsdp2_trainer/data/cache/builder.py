@@ -22,6 +22,7 @@ from ..read.columns import Refused
 from ..read.origins import Origin, RawRow
 from ..types import BadRow, MediaCodec
 from . import entries, source_report, workers
+from .bad_rows import too_many_bad
 from .encode import Encoder, Findings, template_of, tokenizer_of
 from .store import Block
 
@@ -74,7 +75,8 @@ class Builder:
         flat = [str(folder) for folder in dict.fromkeys(itertools.chain(*folders))]
         for found in entries.find(self.root, key, flat) if digest else ():
             # A source that was refused gets another try: its downloads may work now.
-            if not source_report.too_many_bad(entries.tally_of(found), self.config):
+            tally = entries.tally_of(found)
+            if not too_many_bad(tally.bad, tally.rows, skip=self.config.on_bad_row == "skip"):
                 return found
         try:
             writer = entries.EntryWriter(self.root)

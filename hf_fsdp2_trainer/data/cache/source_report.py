@@ -8,17 +8,13 @@ from pathlib import Path
 from ...recipe.data_config import DataConfig
 from ...runtime.errors import UserError
 from . import entries
+from .bad_rows import ADVICE, MOST_BAD, too_many_bad
 
-MOST_BAD = 0.05
 LISTED = 10
 
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def too_many_bad(tally: entries.Tally, config: DataConfig) -> bool:
-    return tally.bad > (0 if config.on_bad_row == "stop" else MOST_BAD * tally.rows)
 
 
 def _line(places: Sequence[str], bad: entries.Bad) -> str:
@@ -47,7 +43,7 @@ def refusal(
     else:
         if tally.bad > 1:
             lines.append(f"{among} are bad; `hf-fsdp2 inspect` lists them all.")
-        lines.append("Fix the row, or set data.on_bad_row=skip to leave such rows out (they are counted and listed).")
+        lines.append(ADVICE)
     return UserError("\n".join(lines))
 
 
@@ -77,7 +73,7 @@ class Report:
         tally = self.tally
         if not tally.rows:
             raise UserError(f"{self.name} has no rows.")
-        if too_many_bad(tally, config):
+        if too_many_bad(tally.bad, tally.rows, skip=config.on_bad_row == "skip"):
             listed = list(itertools.islice(entries.bad_rows(self.folder), LISTED))
             raise refusal(self.name, self.places, tally, listed, config, whole=True)
         if tally.bad + tally.facts["unlabelled"] + tally.facts["cut to nothing"] == tally.rows:
