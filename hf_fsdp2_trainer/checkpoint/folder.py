@@ -15,14 +15,16 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from filelock import SoftFileLease
+
 from ..runtime import ranks
 from ..runtime.console import size, warn
-from ..runtime.errors import UserError
+from ..runtime.errors import Failure, UserError
 from ..weights.exporter import holds_model
 from ..weights.model_files import to_json
 from ..weights.stored import flush_folder, write_file
+from . import lock
 from .format import MANIFEST, Checkpoint, Damaged, is_stock_checkpoint
-from .lock import Lock, read_owner
 
 VISIBLE_SECONDS = 10.0
 """How long a rank looks for the lock. NFS remembers for a while that a name was not there."""
@@ -36,7 +38,9 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.damaged: list[Path] = []
-        self._lock: Lock | None = None
+        self._lease: SoftFileLease | None = None
+        self._token: str | None = None
+        """The lease's, on every rank, while the folder is claimed."""
 
     def checkpoint(self, step: int) -> Path:
         return self.path / f"checkpoint-{step}"
@@ -52,12 +56,35 @@ class RunFolder:
     def claimed(self) -> Iterator[None]:
         """Hold the folder for this job. Entering is collective."""
         try:
-            self._check_shared(ranks.on_main(self._claim))
+            self._token = ranks.on_main(self._claim)
+            self._check_shared(self._token)
             yield
         finally:
-            if self._lock is not None:
-                self._lock.release()
-                self._lock = None
+            lease, self._lease, self._token = self._lease, None, None
+            if lease is not None:
+                with contextlib.suppress(OSError):
+                    lease.release()
+
+    @property
+    def lost(self) -> bool:
+        """Whether another job has taken the folder over. Only rank 0 looks, so it is cheap after every step."""
+        return self._lease is not None and self._is_taken()
+
+    def check_lock(self) -> None:
+        """Call it before a change to the folder, on any rank. A job that was frozen may have been taken for dead."""
+        if self._is_taken():
+            error = Failure(
+                f"another job has taken over {self.path}, or its {_LOCK} was deleted. This job stops, and writes "
+                "nothing more there.\nIf no other job is running, run the same command again."
+            )
+            error.on_one_rank = True
+            raise error
+
+    def _is_taken(self) -> bool:
+        try:
+            return self._token is not None and not lock.has_token(self.path / _LOCK, self._token)
+        except OSError:  # a passing fault of the file system says nothing about the owner
+            return False
 
     def is_ours(self) -> bool:
         """Whether a run of this trainer has written here."""
@@ -71,17 +98,15 @@ class RunFolder:
                 f"{self.path} holds a model that no run of this trainer wrote, and the result would replace "
                 "it.\nChoose another training.output_dir, or empty this one."
             )
-        lock = Lock(self.path / _LOCK)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
+            self._lease = lock.acquire(self.path / _LOCK)
         except OSError as error:
             raise UserError(f"training.output_dir: {self.path} can't be written to: {error.strerror}.") from None
-        self._lock = lock
         for pattern in (f"{_SAVING}*", _DELETING, "_exporting"):
             for leftover in self.path.glob(pattern):
                 shutil.rmtree(leftover, ignore_errors=True)
-        return lock.token
+        return str(self._lease.token)
 
     def _check_shared(self, token: str) -> None:
         def sees_lock() -> bool:
@@ -89,7 +114,7 @@ class RunFolder:
                 with contextlib.suppress(OSError):
                     os.close(os.open(folder, os.O_RDONLY))  # makes NFS look again
             with contextlib.suppress(OSError):
-                return (read_owner(self.path / _LOCK) or {}).get("token") == token
+                return lock.has_token(self.path / _LOCK, token)
             return False
 
         deadline = time.monotonic() + VISIBLE_SECONDS
@@ -120,14 +145,34 @@ class RunFolder:
         return None
 
     def record(self) -> dict[str, Any]:
-        """Of the last run here: what it was, which checkpoint was named, whether it ended."""
+        """Of the last run here: what it was, which checkpoint was named, whether it ended.
+
+        Empty if it is missing or damaged. The checkpoints then say what the run was.
+        """
         try:
-            return json.loads((self.path / _RECORD).read_bytes())
-        except (FileNotFoundError, ValueError):
+            record = json.loads((self.path / _RECORD).read_bytes())
+        except (FileNotFoundError, ValueError, RecursionError):
             return {}
+        except OSError as error:
+            raise UserError(f"{self.path / _RECORD} can't be read: {error.strerror}. Delete it.") from None
+        match record:
+            case {
+                "run": {
+                    "model": {"class": _, "name": _, "revision": _, "fingerprint": _},
+                    "fixed": dict(),
+                    "adjustable": dict(),
+                    "hints": dict(),
+                },
+                "named": str() | None,
+                "finished": bool(),
+            }:
+                return record
+        return {}
 
     def write_record(self, record: dict[str, Any]) -> None:
+        self.check_lock()
         write_file(self.path / f"{_RECORD}.new", [to_json(record)])
+        self.check_lock()
         (self.path / f"{_RECORD}.new").replace(self.path / _RECORD)
         flush_folder(self.path)
 
@@ -151,6 +196,7 @@ class RunFolder:
                 self.delete(aside)
             else:
                 continue
+            self.check_lock()
             moved.append(folder.rename(aside).name)
         if moved:
             warn(f"this run starts before some checkpoints, which are kept as {', '.join(moved)}.")
@@ -175,8 +221,8 @@ class RunFolder:
 
     def commit(self, step: int, keep: int | None, best: str | None) -> None:
         """Make a written checkpoint count."""
-        self.check_lock()
         self.delete(self.checkpoint(step))
+        self.check_lock()
         self.unfinished(step).rename(self.checkpoint(step))
         flush_folder(self.path)
         self.prune(step, keep, best)
@@ -188,11 +234,8 @@ class RunFolder:
         for folder in spare[: max(len(folders) - keep, 0) if keep else 0]:
             self.delete(folder)
 
-    def check_lock(self) -> None:
-        if self._lock is not None:
-            self._lock.check()
-
     def delete(self, folder: Path) -> None:
+        self.check_lock()
         if folder.exists():
             shutil.rmtree(self.path / _DELETING, ignore_errors=True)
             shutil.rmtree(folder.rename(self.path / _DELETING), ignore_errors=True)

@@ -1,126 +1,105 @@
 """One job for each output folder.
 
-The lock is a file that its owner rewrites every few seconds. File locks would not do: some cluster file
-systems lack them, and others keep those of a node that has died.
+The lock is a lease: a file that its owner touches every few seconds. File locks would not do: some cluster
+file systems lack them, and others keep those of a node that has died.
 """
 
 import contextlib
 import json
-import os
-import secrets
 import socket
-import threading
 import time
 from pathlib import Path
-from typing import Any
 
 import psutil
+from filelock import OwnerRecord, SoftFileLease, Timeout
 
 from ..runtime.console import say
-from ..runtime.errors import Failure, UserError
+from ..runtime.errors import UserError
 
 BEAT_SECONDS = 2.0
 SILENCE_SECONDS = 20.0
 """A job on another node is dead once its lock has not changed for this long."""
 
 
-def _process_table() -> str:
-    """The same for two processes only if they can see each other's pid."""
+def acquire(path: Path) -> SoftFileLease:
+    """Take the lock, from a dead job if need be. A living job's folder is refused."""
+    lease = SoftFileLease(path, lease_duration=SILENCE_SECONDS, heartbeat_interval=BEAT_SECONDS, thread_local=False)
+    owner = lease.owner
+    if owner is None:
+        _outwait_other_lock(path)
+    elif held := _held_on_this_host(owner, path.name):
+        if held.stat().st_ino == path.stat().st_ino:
+            raise _busy(path, owner.pid, owner.hostname)
+        lease.force_break()  # it was copied along with its folder
+    with contextlib.suppress(Timeout):
+        lease.acquire(timeout=BEAT_SECONDS / 10)
+        return lease
+    _announce(path, owner and owner.hostname)
+    before = _last_beat(path)
     try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
-    except OSError:
-        return socket.gethostname()
+        lease.acquire(timeout=2 * SILENCE_SECONDS, cancel_check=lambda: _last_beat(path) not in (before, None))
+    except Timeout:
+        owner = lease.owner
+        raise _busy(path, owner and owner.pid, owner and owner.hostname) from None
+    return lease
 
 
-def _started(pid: int) -> int | None:
-    """When a living process began, counted from boot, which tells it from a later one with the same pid."""
+def has_token(path: Path, token: str) -> bool:
+    """Whether the lock is still that of the lease with this token. Any rank can ask."""
     try:
-        process = psutil.Process(pid)
-        dead = process.status() == psutil.STATUS_ZOMBIE
-        return None if dead else round(process.create_time() - psutil.boot_time())
-    except psutil.Error:
-        return None
-
-
-def read_owner(path: Path) -> dict[str, Any] | None:
-    """None if there is no lock. Empty if it was caught half written."""
-    try:
-        owner = json.loads(path.read_bytes())
+        return token.encode() in path.read_bytes()
     except FileNotFoundError:
-        return None
-    except ValueError:
-        return {}
-    return owner if isinstance(owner, dict) else {}
-
-
-class Lock:
-    """Held by rank 0."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.token = secrets.token_hex(8)
-        self._owner = {
-            "token": self.token,
-            "host": socket.gethostname(),
-            "table": _process_table(),
-            "pid": os.getpid(),
-            "started": _started(os.getpid()),
-        }
-        self._released = threading.Event()
-        self._heart = threading.Thread(target=self._beat, daemon=True)
-
-    def acquire(self) -> None:
-        # A lock that was copied along with its folder names a living job that is not writing here.
-        self._owner["table"] = f"{self._owner['table']} {self.path.parent.stat().st_ino}"
-        while True:
-            try:
-                with self.path.open("x") as file:
-                    json.dump(self._owner, file)
-                break
-            except FileExistsError:
-                owner = read_owner(self.path)
-            if owner is not None and self._is_alive(owner):
-                raise UserError(
-                    f"another job is writing to {self.path.parent} (process {owner.get('pid', '?')} on "
-                    f"{owner.get('host', '?')}).\nStop it, or choose another training.output_dir."
-                )
-            if read_owner(self.path) == owner:
-                self.path.unlink(missing_ok=True)
-        self._heart.start()
-
-    def _is_alive(self, owner: dict[str, Any]) -> bool:
-        if owner.get("table") == self._owner["table"]:
-            started = _started(owner["pid"])
-            return started is not None and abs(started - owner["started"]) <= 1
-        say(f"{self.path.parent} is locked from {owner.get('host', 'elsewhere')}; seeing if that job lives.")
-        deadline = time.monotonic() + SILENCE_SECONDS
-        while time.monotonic() < deadline:
-            time.sleep(BEAT_SECONDS / 4)
-            if (now := read_owner(self.path)) != owner:
-                return now is not None
         return False
 
-    def _is_ours(self) -> bool:
-        return (read_owner(self.path) or {}).get("token") == self.token
 
-    def _beat(self) -> None:
-        count = 0
-        while not self._released.wait(BEAT_SECONDS):
-            count += 1
-            # In place and at one length: a full disk does not stop it, and no reader finds it cut short.
-            with contextlib.suppress(OSError):
-                if self._is_ours():
-                    with self.path.open("r+") as file:
-                        file.write(json.dumps(self._owner | {"beat": f"{count:012}"}))
+def _held_on_this_host(owner: OwnerRecord, name: str) -> Path | None:
+    """The lock file that `owner` has open, if it is a process that we can see. It may be suspended."""
+    with contextlib.suppress(psutil.Error, OSError):
+        files = (Path(file.path) for file in psutil.Process(owner.pid).open_files())
+        return next((file for file in files if file.name == name and has_token(file, str(owner.token))), None)
+    return None
 
-    def check(self) -> None:
-        """A job that was frozen for a while may have been taken for dead."""
-        if (read_owner(self.path) or {}).get("token", self.token) != self.token:
-            raise Failure(f"another job has taken over {self.path.parent}")
 
-    def release(self) -> None:
-        self._released.set()
-        self._heart.join()
-        with contextlib.suppress(OSError):
-            if self._is_ours():
-                self.path.unlink()
+def _last_beat(path: Path) -> int | None:
+    try:
+        with path.open("rb"):  # makes NFS look again
+            return path.stat().st_mtime_ns
+    except FileNotFoundError:
+        return None
+
+
+def _outwait_other_lock(path: Path) -> None:
+    """A file that is no lease: the JSON of release 0.1.0, or one that a crash left empty.
+
+    filelock would take the first from a living job between two beats, and never take the second.
+    """
+    if (before := _last_beat(path)) is None:
+        return
+    pid = host = None
+    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        owner = json.loads(path.read_bytes())
+        pid, host = int(owner["pid"]), str(owner["host"])
+    if pid is None or host != socket.gethostname() or psutil.pid_exists(pid):
+        _announce(path, host)
+        deadline = time.monotonic() + SILENCE_SECONDS
+        while _last_beat(path) == before and time.monotonic() < deadline:
+            time.sleep(BEAT_SECONDS / 4)
+    if _last_beat(path) not in (before, None):
+        raise _busy(path, pid, host)
+    path.unlink(missing_ok=True)
+
+
+def _announce(path: Path, host: str | None) -> None:
+    say(f"{path.parent} is locked from {_shown(host)}; seeing if that job lives.")
+
+
+def _busy(path: Path, pid: int | None, host: str | None) -> UserError:
+    return UserError(
+        f"another job is writing to {path.parent} (process {pid or '?'} on {_shown(host)}).\n"
+        "Stop it, or choose another training.output_dir."
+    )
+
+
+def _shown(host: str | None) -> str:
+    """Without the process namespace that filelock appends in a container."""
+    return host.partition("?pidns")[0] if host else "an unknown host"

@@ -28,7 +28,7 @@ def watch_changes(out, react):
             return
         path = str(arguments[0])
         inside_rmtree = event in ("os.remove", "os.rmdir") and not os.path.isabs(path)
-        if (path.startswith(str(out)) or inside_rmtree) and not path.endswith("_lock"):
+        if (path.startswith(str(out)) or inside_rmtree) and not os.path.basename(path).startswith("_lock"):
             exporting = exporting or "_exporting" in path
             saving = inside_rmtree or "_saving" in path or "checkpoint-" in path
             react("export" if exporting else "save" if saving else "other")

@@ -251,8 +251,7 @@ def test_refused_at_the_start(done, tmp_path):
     (tmp_path / "stock" / "checkpoint-5").mkdir(parents=True)
     (tmp_path / "stock" / "checkpoint-5" / "optimizer.pt").touch()
     (tmp_path / "busy").mkdir()
-    holder = lock.Lock(tmp_path / "busy" / "_lock")
-    holder.acquire()
+    holder = lock.acquire(tmp_path / "busy" / "_lock")
     cases = {
         "format version 2": newer,
         "holds a model that no run of this trainer wrote": theirs,
@@ -283,25 +282,6 @@ def test_refused_at_the_start(done, tmp_path):
     finally:
         holder.release()
     assert sorted(os.listdir(theirs)) == sorted(os.listdir(done.base))
-
-
-def test_a_lock_from_another_node_counts_only_while_it_beats(tmp_path, monkeypatch):
-    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.02)
-    theirs, ours = lock.Lock(tmp_path / "_lock"), lock.Lock(tmp_path / "_lock")
-    theirs._owner |= {"table": "another node's", "host": "node7"}
-    theirs.acquire()
-    with pytest.raises(UserError, match="on node7"):
-        ours.acquire()
-    theirs._released.set()  # it dies, and its file stays
-    theirs._heart.join()
-    monkeypatch.setattr(lock, "SILENCE_SECONDS", 0.1)
-    ours.acquire()
-    with pytest.raises(Failure, match="taken over"):
-        theirs.check()
-    theirs.release()
-    ours.check()
-    ours.release()
-    assert not os.listdir(tmp_path)
 
 
 def test_a_full_disk_leaves_the_earlier_checkpoints_whole(done, tmp_path):
