@@ -1,4 +1,8 @@
-"""Real ranks for tests, forked from the test process so that nothing is imported twice.
+"""Real ranks for tests. CPU ranks are forked from the test process, so that nothing is imported twice.
+
+CUDA does not survive a fork, and with torchao installed, importing transformers starts it. So GPU ranks are new
+processes. They get the environment, the working directory, the captured output and a copy of what `work` refers
+to. They do not get a `monkeypatch.setattr`: make such a change inside `work`.
 
 Build every Trainer and TrainingArguments inside a rank: accelerate keeps its state for the whole process.
 """
@@ -13,8 +17,9 @@ import time
 import traceback
 from pathlib import Path
 
+import dill
 import peft.peft_model  # noqa: F401  (imported once here, not once in each rank)
-import torch.distributed.fsdp  # noqa: F401
+import torch.distributed.fsdp
 import transformers.trainer  # noqa: F401
 
 
@@ -24,42 +29,60 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def _environment(rank, count, port, gpu):
+    values = {} if gpu else {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"}
+    if count:
+        values |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+        values |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    return {name: str(value) for name, value in values.items()}
+
+
+def _be_rank(work, outcome_file):
+    code = 1
+    try:
+        try:
+            outcome = ("returned", work())
+            code = 0
+        except SystemExit as stop:
+            outcome = ("returned", None)
+            code = stop.code or 0
+        except BaseException:
+            outcome = ("raised", traceback.format_exc())
+        Path(outcome_file).write_bytes(pickle.dumps(outcome))
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(code)
+
+
+def _fork(work, outcome_file, environment):
+    if pid := os.fork():
+        return pid
+    os.environ.update(environment)
+    _be_rank(work, outcome_file)
+
+
+def _spawn(work_file, outcome_file, environment):
+    environment = os.environ | environment | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    return os.posix_spawn(sys.executable, [sys.executable, "-m", __name__, work_file, outcome_file], environment)
+
+
 class Ranks:
     """`work()` on `count` ranks, with the environment that torchrun would give them. 0 is no launcher."""
 
     def __init__(self, count, work, *, gpu=False):
         self.folder = tempfile.TemporaryDirectory()
-        port = free_port()
+        port, start = free_port(), _fork
+        if gpu or torch.cuda.is_initialized():
+            # With `recurse`, the globals that it uses go along: those of `__main__`, and pytest's for `assert`.
+            Path(self.folder.name, "work").write_bytes(dill.dumps(work, recurse=True))
+            work, start = f"{self.folder.name}/work", _spawn
         sys.stdout.flush()
         sys.stderr.flush()
-        self.pids = []
-        for rank in range(max(count, 1)):
-            pid = os.fork()
-            if pid == 0:
-                self._be(rank, count, port, work, gpu)
-            self.pids.append(pid)
-
-    def _be(self, rank, count, port, work, gpu):
-        code = 1
-        try:
-            if not gpu:
-                os.environ.update(CUDA_VISIBLE_DEVICES="", ACCELERATE_USE_CPU="true")
-            if count:
-                os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
-                os.environ.update(LOCAL_WORLD_SIZE=str(count), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-            try:
-                outcome = ("returned", work())
-                code = 0
-            except SystemExit as stop:
-                outcome = ("returned", None)
-                code = stop.code or 0
-            except BaseException:
-                outcome = ("raised", traceback.format_exc())
-            Path(self.folder.name, str(rank)).write_bytes(pickle.dumps(outcome))
-            sys.stdout.flush()
-            sys.stderr.flush()
-        finally:
-            os._exit(code)
+        self.pids = [
+            start(work, f"{self.folder.name}/{rank}", _environment(rank, count, port, gpu))
+            for rank in range(max(count, 1))
+        ]
 
     def kill(self, number=signal.SIGKILL):
         for pid in self.pids:
@@ -84,7 +107,7 @@ class Ranks:
         return [codes[pid] for pid in self.pids]
 
     def _outcomes(self):
-        files = sorted(Path(self.folder.name).iterdir(), key=lambda file: int(file.name))
+        files = sorted(Path(self.folder.name).glob("[0-9]*"), key=lambda file: int(file.name))
         return [pickle.loads(file.read_bytes()) for file in files]
 
     def _tracebacks(self):
@@ -99,3 +122,7 @@ class Ranks:
 def run_ranks(count, work, **options):
     """What `work()` returns on each of `count` ranks."""
     return Ranks(count, work, **options).results()
+
+
+if __name__ == "__main__":
+    _be_rank(lambda: dill.loads(Path(sys.argv[1]).read_bytes())(), sys.argv[2])
