@@ -61,6 +61,7 @@ def test_nproc_and_accelerate_launch_give_one_curve(recipe):
     ours = python("-m", "hf_fsdp2_trainer.train", recipe, "--nproc", 2, "training.seed=1")
     assert ours.returncode == 0, ours.stderr
     assert "mesh shard 2" in ours.stderr
+    assert "register_constant" not in ours.stderr
     assert ours.stderr.splitlines()[-1] == f"Done. The model is in {folder / 'out'}"
 
     # The recipe that the run wrote says it all.
