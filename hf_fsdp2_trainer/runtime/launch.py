@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import fcntl
+import math
 import os
 import signal
 import socket
@@ -72,7 +73,12 @@ def launch(arguments: Sequence[str], count: int) -> int:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:  # A container sees all of the host's cores, and may use only its share.
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(min(count, math.ceil(int(quota) / int(period))), 1)
+    except (OSError, ValueError):  # no such group, or its quota is "max"
+        return count
 
 
 def _free_port() -> int:
