@@ -10,12 +10,9 @@ import torch
 from peft import LoraConfig
 
 from ..data.cache.bad_rows import UndecodableRows
-from ..data.cache.preparation import prepare_data
 from ..data.chat.answers import without_reasoning
 from ..data.chat.scoring import exact_match, relaxed_match
 from ..data.types import BadRow, Examples, MediaCodec, Prompt
-from ..models.build import load_config, load_processor, locate, tokenizer_of
-from ..models.families import make_codec
 from ..models.generation import answer, room_for, stop_at
 from ..models.source import Source
 from ..parallel.assembly import assemble, resolve_precision
@@ -24,6 +21,7 @@ from ..parallel.sharded_model import ShardedModel
 from ..recipe.loading import Recipe
 from ..runtime import cache_pytree, console, devices, ranks
 from ..runtime.errors import UserError
+from .prepare import read_inputs
 
 _PROMPTS_PER_RANK = 16
 _SECONDS_BETWEEN_REPORTS = 30
@@ -34,18 +32,7 @@ def run(recipe: Recipe, json: bool = False) -> int:
         raise UserError(f"{recipe.path}: there is nothing to evaluate on. Set data.eval.")
     training = recipe.training_values()
     device = devices.start("cpu" if training.get("use_cpu") else None, training.get("ddp_timeout", 1800))
-    source = locate(recipe.model)
-    processor = load_processor(source, recipe.model)
-    codec = make_codec(load_config(source), processor, recipe.data)
-    seed = training.get("data_seed")
-    prepared = prepare_data(
-        recipe.data,
-        processor,
-        codec=codec,
-        seed=training.get("seed", 42) if seed is None else seed,  # the rows that training held out
-        folder=recipe.folder,
-        need_train=False,
-    )
+    source, tokenizer, codec, prepared = read_inputs(recipe, training, need_train=False)
     for note in prepared.notes:
         console.say(note)
     assert prepared.eval is not None
@@ -55,9 +42,9 @@ def run(recipe: Recipe, json: bool = False) -> int:
 
     console.say(f"Answering {len(prompts):,} rows with {recipe.model.name}")
     sharded = _sharded(recipe, source, device)
-    stop_at(sharded.model, tokenizer_of(processor), prepared.stop_ids)
+    stop_at(sharded.model, tokenizer, prepared.stop_ids)
     with cache_pytree.sharded_run():
-        answers = _answers(sharded, tokenizer_of(processor), prompts, codec)
+        answers = _answers(sharded, tokenizer, prompts, codec)
     lines = [_scored(prompt, text) for prompt, text in zip(prompts, answers, strict=True)]
     ranks.on_main(lambda: _write(path, lines))
 

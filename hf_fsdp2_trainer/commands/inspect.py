@@ -4,36 +4,35 @@ import itertools
 import json as json_text
 import math
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from rich.console import Console
 from rich.text import Text
 
 from ..data.batch.schedule import Schedule, batch_size_of
-from ..data.cache.encode import tokenizer_of
 from ..data.cache.preparation import Prepared
-from ..data.cache.source_report import count
 from ..data.cache.store import StoredExamples
+from ..data.read.values import count
 from ..data.types import IGNORE, Example
+from ..recipe.data_config import DataConfig
+from ..recipe.loading import Recipe
 from ..runtime import console
-from .prepare import read_data
-
-if TYPE_CHECKING:
-    from ..recipe.loading import Recipe
+from .prepare import read_inputs
 
 _SHOWN = 3
 _LONGEST_RUN = 4000
 _BINS = 10
 
 
-def run(recipe: "Recipe", *, limit: int | None = None, json: bool = False) -> int:
-    _, processor, prepared = read_data(recipe, tolerant=True)
+def run(recipe: Recipe, *, limit: int | None = None, json: bool = False) -> int:
+    training = recipe.training_values()
+    _, tokenizer, _, prepared = read_inputs(recipe, training, tolerant=True)
     reports = [report for own in prepared.reports.values() for report in own]
     for report in reports:
         if report.fails_as_a_whole():
             report.check(recipe.data)
-    examples = prepared.train if prepared.train is not None else prepared.eval
+    examples = prepared.train
     assert examples is not None
     bad_rows = (line for report in reports for line in report.bad_rows())
     notes = [note for report in reports for note in report.notes(recipe.data)]
@@ -42,8 +41,8 @@ def run(recipe: "Recipe", *, limit: int | None = None, json: bool = False) -> in
             console.warn(line)
     else:
         page = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-        _show_examples(page, examples, tokenizer_of(processor), _SHOWN if limit is None else limit)
-        for line in itertools.chain(_summary(recipe, prepared), notes):
+        _show_examples(page, examples, tokenizer, _SHOWN if limit is None else limit)
+        for line in itertools.chain(_summary(prepared, recipe.data, training), notes):
             page.print(_safe(line))
         if bad := sum(report.tally.bad for report in reports):
             page.print(f"\n{count(bad, 'bad row')}:", style="bold")
@@ -115,7 +114,7 @@ def _decoded(ids: list[int], tokenizer: Any, added: dict[int, Any]) -> str:
     return f"{text[:half]} (... {len(text) - 2 * half:,} more characters ...) {text[-half:]}"
 
 
-def _summary(recipe: "Recipe", prepared: Prepared) -> list[str]:
+def _summary(prepared: Prepared, data: DataConfig, training: dict[str, Any]) -> list[str]:
     lines = []
     for report in itertools.chain(*prepared.reports.values()):
         formats = report.with_prefix("format:")
@@ -129,16 +128,15 @@ def _summary(recipe: "Recipe", prepared: Prepared) -> list[str]:
                 f"{labels:,} labelled ({labels / tokens:.0%})"
             )
     if prepared.train is not None and len(prepared.train):
-        lines += [_steps(recipe, prepared.train), "", *_histogram(prepared.train.lengths), ""]
+        lines += [_steps(prepared.train, data, training), "", *_histogram(prepared.train.lengths), ""]
     facts = [report.tally.facts for report in itertools.chain(*prepared.reports.values())]
     if not any(own["cut"] or own["cut to nothing"] for own in facts):
-        lines.append(f"data.max_length={recipe.data.max_length} cuts nothing.")
+        lines.append(f"data.max_length={data.max_length} cuts nothing.")
     return lines
 
 
-def _steps(recipe: "Recipe", examples: StoredExamples) -> str:
-    training = recipe.training_values()
-    size = batch_size_of(recipe.data, examples.lengths)
+def _steps(examples: StoredExamples, data: DataConfig, training: dict[str, Any]) -> str:
+    size = batch_size_of(data, examples.lengths)
     in_epoch = len(Schedule(len(examples), size, None, bool(training.get("dataloader_drop_last"))))
     total = training.get("max_steps") or -1
     if total <= 0:

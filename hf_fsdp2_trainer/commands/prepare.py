@@ -1,40 +1,40 @@
 """`hf-fsdp2 prepare`: download and tokenise with no GPU, so that training can start offline."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from ..data.cache.preparation import Prepared, prepare_data
-from ..data.cache.source_report import count
+from ..data.read.values import count
+from ..data.types import MediaCodec, tokenizer_of
 from ..models.build import load_config, load_processor, locate
 from ..models.families import make_codec
 from ..models.source import Source
+from ..recipe.loading import Recipe
 from ..runtime import console
 
-if TYPE_CHECKING:
-    from ..recipe.loading import Recipe
+
+class Inputs(NamedTuple):
+    """The model's small files, and the data as training would have it."""
+
+    source: Source
+    tokenizer: Any
+    codec: MediaCodec | None
+    prepared: Prepared
 
 
-def read_data(recipe: "Recipe", *, tolerant: bool = False) -> tuple[Source, Any, Prepared]:
-    """The model's small files, its processor, and the data as training would have it."""
-    training = recipe.training_values()
+def read_inputs(recipe: Recipe, training: dict[str, Any], *, need_train: bool = True, tolerant: bool = False) -> Inputs:
     source = locate(recipe.model)
     processor = load_processor(source, recipe.model)
-    seed = training.get("data_seed")
-    prepared = prepare_data(
-        recipe.data,
-        processor,
-        codec=make_codec(load_config(source), processor, recipe.data),
-        seed=training.get("seed", 42) if seed is None else seed,
-        folder=recipe.folder,
-        need_train=recipe.data.train is not None or recipe.data.eval is None,
-        tolerant=tolerant,
-    )
-    return source, processor, prepared
+    codec = make_codec(load_config(source), processor, recipe.data)
+    seed = training.get("seed", 42) if training.get("data_seed") is None else training["data_seed"]
+    prepared = prepare_data(recipe.data, processor, codec=codec, seed=seed, need_train=need_train, tolerant=tolerant)
+    return Inputs(source, tokenizer_of(processor), codec, prepared)
 
 
-def run(recipe: "Recipe") -> int:
-    from ..weights.load import fetch_weights
+def run(recipe: Recipe) -> int:
+    from ..weights.pretrained import fetch_weights
 
-    source, _, prepared = read_data(recipe)  # First: a fault in the data should not wait for the weights.
+    # First: a fault in the data should not wait for the weights.
+    source, _, _, prepared = read_inputs(recipe, recipe.training_values())
     prepared.check_lengths(recipe.data)
     for side, examples in (("Training", prepared.train), ("Evaluation", prepared.eval)):
         if examples is not None:

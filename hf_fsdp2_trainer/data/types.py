@@ -12,6 +12,10 @@ IGNORE = -100
 MediaKind = Literal["image", "video"]
 
 
+def tokenizer_of(processor: Any) -> Any:
+    return getattr(processor, "tokenizer", processor)
+
+
 class BadRow(ValueError):
     """A row can't be used. The message says what is wrong; whoever catches it knows where."""
 
@@ -25,6 +29,10 @@ class Media:
     """An absolute path or an encoded file. A tuple is a video given as its frames."""
     name: str
     """What to call it in a message."""
+
+    @property
+    def files(self) -> tuple[str | bytes, ...]:
+        return self.source if isinstance(self.source, tuple) else (self.source,)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from pydantic.dataclasses import dataclass
 from .constraints import STRICT_KEYS, Count, CountOrZero, PathText, Positive
 
 DEFAULT_BATCH_SIZE = 32
+FILE_KINDS = ("json", "csv", "parquet", "arrow", "text")
+"""As a `path` beside `data_files`, these say how to read the files, as in `datasets.load_dataset`."""
 
 
 @dataclass(config=STRICT_KEYS)

@@ -8,7 +8,7 @@ import typing
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from ruamel.yaml import YAML
@@ -16,12 +16,16 @@ from ruamel.yaml import YAML
 from ..runtime.errors import UserError
 from . import yaml_file
 from .constraints import Positive
-from .data_config import DataConfig
+from .data_config import FILE_KINDS, DataConfig
 from .hardware_config import Hardware
 from .model_config import ModelConfig
 from .sharding_config import ShardingConfig
 from .yaml_file import bundled as bundled
 from .yaml_file import nearest
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
+    from transformers import TrainingArguments
 
 _SECTIONS: dict[str, Any] = {
     "model": ModelConfig,
@@ -55,11 +59,7 @@ class Recipe:
     hardware: Hardware
     path: Path
 
-    @property
-    def folder(self) -> Path:
-        return self.path.absolute().parent
-
-    def peft_config(self) -> Any:
+    def peft_config(self) -> "LoraConfig | None":
         if self.lora is None:
             return None
         from peft import LoraConfig
@@ -83,7 +83,7 @@ class Recipe:
                 raise UserError(f"{self.path}: training.{key} can't be used. {(COLLATED_ONLY | REFUSED)[key]}")
         return self._checked("training", self.training, TrainingArguments, resume_from_checkpoint=bool | str | None)
 
-    def training_arguments(self) -> Any:
+    def training_arguments(self) -> "TrainingArguments":
         """Under a launcher, this joins its process group."""
         from transformers import TrainingArguments
 
@@ -112,7 +112,7 @@ class Recipe:
                 checked[key] = value  # 1 stays an int: some of these tell 1 from 1.0
         return checked
 
-    def write(self, path: Path, args: Any) -> None:
+    def write(self, path: Path, args: "TrainingArguments") -> None:
         """The recipe with every value filled in, so that later defaults can't change what it means."""
         from .training_fields import AS_STOCK
 
@@ -231,15 +231,23 @@ def _look_beside(values: dict[str, Any], folder: Path) -> None:
         if isinstance(value, list):
             return [found(each) for each in value]
         if isinstance(value, dict):
-            return {
-                key: found(each) if key in ("path", "data_files", "train", "test") else each
-                for key, each in value.items()
-            }
+            return {key: found(each) for key, each in value.items()}
         if not isinstance(value, str) or not value or os.path.exists(value) or glob.glob(value, recursive=True):
             return value
-        beside = os.path.exists(folder / value) or glob.glob(value, root_dir=folder, recursive=True)
-        return str(folder / value) if beside else value
+        if os.path.exists(folder / value):
+            return str(folder / value)
+        matches = glob.glob(value, root_dir=folder, recursive=True)
+        return os.path.join(glob.escape(str(folder)), value) if matches else value
+
+    def source(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return [source(each) for each in value] if isinstance(value, list) else found(value)
+        # In a folder or a Hub data set, `data_files` and `data_dir` are names inside it.
+        key = "path"
+        if value.get("path") in FILE_KINDS and value.get("data_files"):
+            key = "data_dir" if value.get("data_dir") else "data_files"
+        return value | {key: found(value.get(key))}
 
     for section, key in (("model", "name"), ("model", "chat_template"), ("data", "train"), ("data", "eval")):
         if key in values[section]:
-            values[section][key] = found(values[section][key])
+            values[section][key] = source(values[section][key])

@@ -1,8 +1,9 @@
 """A recipe's file and its overrides, as nested dicts."""
 
-import codecs
 import difflib
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,7 @@ def find(name: str) -> Path:
     )
 
 
-def nearest(word: str, known: Any) -> str:
+def nearest(word: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
@@ -72,16 +73,17 @@ def _text_of(path: Path) -> str:
         raw = path.read_bytes()
     except OSError as error:
         raise UserError(f"{path} can't be read: {error.strerror}.") from None
-    encoding = "utf-8-sig"
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
     try:
-        return raw.decode(encoding)
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw[: error.start].count(b"\n") + 1
         raise UserError(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from None
+    for number, content in enumerate(text.splitlines(), 1):  # What copying from a page or a chat leaves.
+        if content.startswith("```"):
+            raise UserError(f"{path}, line {number}: this is a Markdown code fence. Remove the line.")
+        if re.match(r"\xa0| {0,2}[a-z_]+:\xa0", content):
+            raise UserError(f"{path}, line {number}: YAML takes no non-breaking space here. Type a plain space.")
+    return text
 
 
 def _lower_keys(values: dict[Any, Any], path: Path) -> dict[str, Any]:

@@ -84,3 +84,7 @@ def learned(example, tokenizer=TOKENIZER):
 
 def text_of(example, tokenizer=TOKENIZER):
     return tokenizer.decode(example.input_ids)
+
+
+def answers(examples):
+    return [learned(example)[0].removesuffix("<|im_end|>") for example in examples]

@@ -18,26 +18,28 @@ from ...recipe.data_config import DataConfig
 from ...runtime import console
 from ...runtime.errors import UserError
 from ..chat.tokens import fingerprint_of
-from ..read.columns import Refused
-from ..read.origins import Origin, RawRow
-from ..types import BadRow, MediaCodec
+from ..read.columns import UnskippableRow
+from ..read.row_sources import RawRow, RowSource
+from ..types import BadRow, MediaCodec, tokenizer_of
 from . import entries, source_report, workers
 from .bad_rows import too_many_bad
-from .encode import Encoder, Findings, template_of, tokenizer_of
-from .store import Block
+from .encode import RowEncoder, RowFindings, template_of
+from .store import ExampleBlock
 
+CACHE_VERSION = 1
+"""Raise it whenever the same rows and settings give other examples, notes or files."""
 BATCH_ROWS = 256
 _BATCH_BYTES = 2**20
 
 
-class _Done(NamedTuple):
+class _EncodedBatch(NamedTuple):
     arrays: dict[str, np.ndarray]
     tally: entries.Tally
-    bad: list[entries.Bad]
+    bad: list[entries.RowFault]
     files: list[str]
 
 
-class Builder:
+class CacheBuilder:
     def __init__(self, config: DataConfig, processor: Any, codec: MediaCodec | None, root: Path) -> None:
         self.config = config
         self.processor = processor
@@ -45,18 +47,14 @@ class Builder:
         self.root = root
 
     @functools.cached_property
-    def _encoder(self) -> Encoder:
-        return Encoder(self.config, self.processor, self.codec, self.root)
+    def _encoder(self) -> RowEncoder:
+        return RowEncoder(self.config, self.processor, self.codec, self.root)
 
     @functools.cached_property
     def _settings(self) -> list[Any]:
-        """All that the tokens depend on, beside the data. That includes this package's own code."""
-        code = xxhash.xxh3_64()
-        package = Path(__file__).parents[2]
-        for path in sorted([*package.glob("data/**/*.py"), *package.glob("models/families/*.py")]):
-            code.update(path.read_bytes())
+        """All that the tokens depend on, beside the data."""
         return [
-            [code.hexdigest(), version("transformers"), version("tokenizers")],
+            [CACHE_VERSION, version("transformers"), version("tokenizers")],
             [
                 type(self.processor).__name__,
                 fingerprint_of(tokenizer_of(self.processor)),
@@ -66,12 +64,12 @@ class Builder:
             self.codec.fingerprint if self.codec else None,
         ]
 
-    def build(self, origin: Origin, *, questions: bool, to_the_end: bool) -> Path:
+    def build(self, source: RowSource, *, questions: bool, to_the_end: bool) -> Path:
         """Unless `to_the_end`, `on_bad_row: stop` stops at the first batch that has a bad row."""
-        digest = origin.digest()
-        described = json.dumps([self._settings, digest, origin.columns, questions], sort_keys=True)
+        digest = source.digest()
+        described = json.dumps([self._settings, digest, source.columns, questions], sort_keys=True)
         key = xxhash.xxh3_128_hexdigest(described.encode())
-        folders = [[*([folder] if folder else []), Path.cwd()] for folder in origin.folders()]
+        folders = [[*([folder] if folder else []), Path.cwd()] for folder in source.folders()]
         flat = [str(folder) for folder in dict.fromkeys(itertools.chain(*folders))]
         for found in entries.find(self.root, key, flat) if digest else ():
             # A source that was refused gets another try: its downloads may work now.
@@ -82,13 +80,13 @@ class Builder:
             writer = entries.EntryWriter(self.root)
         except OSError as error:
             raise self._unwritable(error) from None
-        work = functools.partial(self._encode, origin.columns, origin.places(), folders, questions)
+        work = functools.partial(self._encode, source.columns, source.places(), folders, questions)
         with (
             writer,
-            _TokenisingBar(origin) as bar,
-            closing(workers.in_order(work, _batches(origin.rows()))) as results,
+            _TokenisingBar(source) as bar,
+            closing(workers.in_order(work, _batches(source.rows()))) as results,
         ):
-            listed: list[entries.Bad] = []
+            listed: list[entries.RowFault] = []
             for done in results:
                 try:
                     writer.add(*done)
@@ -98,7 +96,7 @@ class Builder:
                 tally = writer.tally
                 listed += done.bad[: source_report.LISTED - len(listed)]
                 if not to_the_end and tally.bad and self.config.on_bad_row == "stop":
-                    raise source_report.refusal(origin.name, origin.places(), tally, listed, self.config, whole=False)
+                    raise source_report.refusal(source.name, source.places(), tally, listed, self.config, whole=False)
             return writer.finish(key, flat)
 
     def _unwritable(self, error: OSError) -> UserError:
@@ -113,21 +111,21 @@ class Builder:
         folders: list[list[Path]],
         questions: bool,
         batch: list[RawRow],
-    ) -> _Done:
-        block, tally = Block(), entries.Tally(rows=len(batch))
-        bad: list[entries.Bad] = []
+    ) -> _EncodedBatch:
+        block, tally = ExampleBlock(), entries.Tally(rows=len(batch))
+        bad: list[entries.RowFault] = []
         files: list[str] = []
         self._encoder.start_batch()
         for row, (file, position, value) in enumerate(batch):
-            findings = Findings()
+            findings = RowFindings()
             try:
                 if isinstance(value, BadRow):
                     raise value
                 examples = self._encoder.encode(value, columns, folders[file], findings, questions=questions)
-            except Refused as error:
+            except UnskippableRow as error:
                 raise UserError(f"{places[file]} {position}: {error}") from None
             except BadRow as error:
-                bad.append(entries.Bad(file, position, str(error)))
+                bad.append(entries.RowFault(file, position, str(error)))
             else:
                 for example in examples:
                     block.add(example, row, file, position, self.root)
@@ -137,7 +135,7 @@ class Builder:
                     tally.first.setdefault(fact, (file, position))
             files += findings.files
         tally.bad = len(bad)
-        return _Done(block.arrays(), tally, bad, files)
+        return _EncodedBatch(block.arrays(), tally, bad, files)
 
 
 def _batches(rows: Iterator[RawRow]) -> Iterator[list[RawRow]]:
@@ -167,9 +165,9 @@ def _size_of(value: Any) -> int:
 class _TokenisingBar:
     """A bar on a terminal, and a line now and then in a log. It starts no thread, as workers are forked."""
 
-    def __init__(self, origin: Origin) -> None:
-        self._label = console.printable(f"Tokenising {origin.name}")
-        self._total = origin.count()
+    def __init__(self, source: RowSource) -> None:
+        self._label = console.printable(f"Tokenising {source.name}")
+        self._total = source.count()
         self._rows = 0
         self._shown = time.monotonic()
         self._bar = progress.Progress(

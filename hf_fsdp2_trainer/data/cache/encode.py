@@ -16,10 +16,10 @@ from ..chat.labels import Labeller, TextSpan
 from ..chat.messages import ROLES
 from ..chat.quick_labels import QuickLabeller
 from ..chat.template import Template
-from ..chat.tokens import Tokens
-from ..media.placement import Placed, Placer
-from ..read.columns import Refused, Row
-from ..types import BadRow, Media, MediaCodec
+from ..chat.tokens import SpanTokenizer
+from ..media.placement import ExpandedMedia, MediaPlacer
+from ..read.columns import Row, UnskippableRow
+from ..types import BadRow, Media, MediaCodec, tokenizer_of
 
 
 class Question(NamedTuple):
@@ -34,7 +34,7 @@ class Question(NamedTuple):
 
 
 @dataclass
-class Encoded:
+class EncodedExample:
     ids: list[int]
     learned: bytearray
     media: tuple[Media, ...] = ()
@@ -43,7 +43,7 @@ class Encoded:
 
 
 @dataclass
-class Findings:
+class RowFindings:
     """What a row shows, beside its examples."""
 
     facts: set[str] = field(default_factory=set)
@@ -53,15 +53,11 @@ class Findings:
     """Paths that the result depends on, whether or not they exist."""
 
 
-def tokenizer_of(processor: Any) -> Any:
-    return getattr(processor, "tokenizer", processor)
-
-
 def template_of(processor: Any) -> str | dict[str, str] | None:
     return getattr(processor, "chat_template", None) or tokenizer_of(processor).chat_template
 
 
-class Encoder:
+class RowEncoder:
     def __init__(self, config: DataConfig, processor: Any, codec: MediaCodec | None, cache_dir: Path) -> None:
         self.config = config
         self._tokenizer = tokenizer = tokenizer_of(processor)
@@ -77,9 +73,9 @@ class Encoder:
                 self._labeller = QuickLabeller(self.template)
             except UserError as error:  # Plain text does not need it.
                 self._no_template = error
-        self._placer = Placer(codec, self.template, cache_dir) if codec else None
+        self._placer = MediaPlacer(codec, self.template, cache_dir) if codec else None
         guarded = {*self.template.framing, *self.template.stops} if self.template else set()
-        self.tokens = Tokens(tokenizer, guarded | (self._placer.placeholders if self._placer else set()))
+        self.tokens = SpanTokenizer(tokenizer, guarded | (self._placer.placeholders if self._placer else set()))
         stops = self.template.stops - self.template.inner_stops if self.template else set()
         self._stops = {stop: number for stop in stops if (number := self.tokens.id_of(stop)) is not None}
         # A processor adds the BOS that its template lacks; a tokenizer's `apply_chat_template` does not.
@@ -94,10 +90,10 @@ class Encoder:
         raw: Any,
         columns: dict[str, str],
         folders: Sequence[Path],
-        findings: Findings,
+        findings: RowFindings,
         *,
         questions: bool,
-    ) -> list[Encoded]:
+    ) -> list[EncodedExample]:
         """Raises `BadRow`. A row that has no label gives no example."""
         row = Row(raw, columns)
         findings.facts.add(f"format:{row.format}")
@@ -111,8 +107,10 @@ class Encoder:
         else:
             if self.config.system:
                 findings.facts.add("no system")
-            is_document = isinstance(content, Document)
-            examples = self._document(content, findings) if is_document else [self._given(content, findings)]  # type: ignore[arg-type]
+            if isinstance(content, Document):
+                examples = self._document(content, findings)
+            else:
+                examples = [self._pretokenised(content, findings)]
         for example in examples:
             example.learned[:1] = bytes(len(example.learned[:1]))  # Nothing comes before the first token.
         examples = [example for example in examples if 1 in example.learned]
@@ -122,15 +120,15 @@ class Encoder:
             findings.cut_tokens = 0
         return examples
 
-    def _given(self, row: Tokenised, findings: Findings) -> Encoded:
+    def _pretokenised(self, row: Tokenised, findings: RowFindings) -> EncodedExample:
         if stray := [number for number in row.ids if not 0 <= number < self.tokens.size]:
             raise BadRow(
                 f'"input_ids" has {stray[0]}, but the tokenizer has {self.tokens.size:,} tokens. '
                 "Was it tokenised for another model?"
             )
-        return self._cut(Encoded(row.ids, bytearray(row.learned)), [], findings)
+        return self._cut(EncodedExample(row.ids, bytearray(row.learned)), [], findings)
 
-    def _document(self, document: Document, findings: Findings) -> list[Encoded]:
+    def _document(self, document: Document, findings: RowFindings) -> list[EncodedExample]:
         ids, _ = self.tokens.encode([document.text])
         if self._placer and (token := self._placer.stray_placeholder(document.text)):
             raise BadRow(f"the text has {token}, but a plain text row has no image or video to put there.")
@@ -145,13 +143,15 @@ class Encoder:
             if not opening and cuts[-1] - cuts[-2] == 1 and room > 2:
                 cuts[-2] -= 1  # Alone, the end token would not be learned.
         parts = [opening + ids[start:end] for start, end in itertools.pairwise(cuts)]
-        return [Encoded(part, bytearray(b"\1" * len(part))) for part in parts]
+        return [EncodedExample(part, bytearray(b"\1" * len(part))) for part in parts]
 
-    def _chat(self, chat: Conversation, folders: Sequence[Path], findings: Findings, questions: bool) -> Encoded:
-        placed: list[Placed] = []
+    def _chat(
+        self, chat: Conversation, folders: Sequence[Path], findings: RowFindings, questions: bool
+    ) -> EncodedExample:
+        placed: list[ExpandedMedia] = []
         if attachments := chat.attachments:
             if self._placer is None:
-                raise Refused(
+                raise UnskippableRow(
                     f"the row has {'an image' if attachments[0].kind == 'image' else 'a video'}, but the "
                     "model reads only text. Choose a vision-language model, or take the media out."
                 )
@@ -193,7 +193,7 @@ class Encoder:
             example.question = self._question(chat, shown, answers[-1], placed, written)
         return self._cut(example, ranges, findings)
 
-    def _escaped(self, chat: Conversation, findings: Findings) -> Conversation:
+    def _escaped(self, chat: Conversation, findings: RowFindings) -> Conversation:
         escape = self.tokens.escape
         if not (chat.tools or chat.options or any(map(self._may_need_escapes, chat.turns))):
             return chat
@@ -219,7 +219,7 @@ class Encoder:
         if self._no_template:
             raise self._no_template
         if not chat.is_pair or len(chat.turns) != 2 or chat.tools or chat.attachments or chat.turns[1].reasoning:
-            raise Refused(
+            raise UnskippableRow(
                 "this row needs a chat template, and the model has none, as is usual for a base model. Set "
                 "model.chat_template to a Jinja file, or use the model's instruct version. Plain text, and a "
                 "prompt and completion with no system prompt, need none."
@@ -228,8 +228,8 @@ class Encoder:
         return prompt + completion, {1: [(len(prompt), len(prompt) + len(completion))]}
 
     def _tokenise(
-        self, text: str, spans: list[TextSpan], placed: list[Placed], *, invert: bool = False
-    ) -> tuple[Encoded, list[tuple[Placed, int, int]]]:
+        self, text: str, spans: list[TextSpan], placed: list[ExpandedMedia], *, invert: bool = False
+    ) -> tuple[EncodedExample, list[tuple[ExpandedMedia, int, int]]]:
         """`spans` are learned, or with `invert` all else is. Also gives where the media are."""
         slots = self._placer.slots(text, placed) if self._placer else []
         edges = sorted({0, len(text), *(edge for span in spans for edge in span), *(e for s in slots for e in s.span)})
@@ -249,20 +249,20 @@ class Encoder:
             first, last = (edge + shift for edge in ranges[at[slot.span[0]]])
             learned[first:last] = bytes(last - first)
             located.append((slot.placed, first, last))
-        return Encoded(ids, learned), located
+        return EncodedExample(ids, learned), located
 
     def _question(
-        self, chat: Conversation, shown: Conversation, answer: int, placed: list[Placed], written: str
+        self, chat: Conversation, shown: Conversation, answer: int, placed: list[ExpandedMedia], written: str
     ) -> Question | None:
         """`written` is the answer as the template has it. None if there is nothing to compare with."""
         turn = shown.turns[answer]
         openers = tuple(sorted(self.template.openers)) if self.template else ("</think>",)
-        given = shown.references or (turn.text,)
+        answers = shown.references or (turn.text,)
         if turn.calls and self.template:
             stop = next((stop for stop in self.template.stops if written.endswith(stop)), "")
             ids, _ = self.tokens.encode([written.removesuffix(stop)])
-            given = (visible_text(self._tokenizer, ids, openers),)
-        references = tuple(kept for one in given if (kept := without_reasoning(one, openers)).strip())
+            answers = (visible_text(self._tokenizer, ids, openers),)
+        references = tuple(kept for one in answers if (kept := without_reasoning(one, openers)).strip())
         if not references:
             return None
         turns = chat.turns[:answer]
@@ -279,7 +279,9 @@ class Encoder:
         media = tuple(one.media for one, _, _ in located)
         return Question(example.ids, media, asked, references, openers, reasoning)
 
-    def _cut(self, example: Encoded, located: list[tuple[Placed, int, int]], findings: Findings) -> Encoded:
+    def _cut(
+        self, example: EncodedExample, located: list[tuple[ExpandedMedia, int, int]], findings: RowFindings
+    ) -> EncodedExample:
         length = self.config.max_length
         if len(example.ids) > length:
             length = next((start for _, start, end in located if start < length < end), length)

@@ -21,7 +21,7 @@ _FILES = (*(f"{name}.bin" for name in ARRAYS), "bad.jsonl", "files.jsonl")
 _ABANDONED_SECONDS = 24 * 3600
 
 
-class Bad(NamedTuple):
+class RowFault(NamedTuple):
     file: int
     position: int
     problem: str
@@ -119,8 +119,8 @@ def media_files(folder: Path) -> Iterator[str]:
     return _lines(folder / "files.jsonl")
 
 
-def bad_rows(folder: Path) -> Iterator[Bad]:
-    return (Bad(*entry) for entry in _lines(folder / "bad.jsonl"))
+def bad_rows(folder: Path) -> Iterator[RowFault]:
+    return (RowFault(*entry) for entry in _lines(folder / "bad.jsonl"))
 
 
 def tally_of(folder: Path) -> Tally:
@@ -146,7 +146,7 @@ class EntryWriter:
     def __exit__(self, *error: object) -> None:
         self._stack.close()
 
-    def add(self, arrays: dict[str, np.ndarray], tally: Tally, bad: list[Bad], files: list[str]) -> None:
+    def add(self, arrays: dict[str, np.ndarray], tally: Tally, bad: list[RowFault], files: list[str]) -> None:
         arrays["index"]["start"] += self._files["learned.bin"].tell()
         arrays["index"]["extra_start"] += self._files["extras.bin"].tell()
         arrays["index"]["row"] += self.tally.rows

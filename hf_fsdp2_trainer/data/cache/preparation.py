@@ -10,12 +10,12 @@ from typing import Any
 from ...recipe.data_config import DataConfig
 from ...runtime.errors import UserError
 from ..read import columns as column_names
-from ..read.origins import Origin, from_python
+from ..read.row_sources import RowSource, from_python
 from ..read.sources import find_sources
 from ..types import MediaCodec
 from . import entries
-from .builder import Builder
-from .source_report import Report
+from .builder import CacheBuilder
+from .source_report import SourceReport
 from .store import CachedSource, Holdout, StoredExamples
 
 
@@ -25,7 +25,7 @@ class Prepared:
     eval: StoredExamples | None
     notes: list[str]
     """Lines for the opening summary."""
-    reports: dict[str, list[Report]] = field(default_factory=dict)
+    reports: dict[str, list[SourceReport]] = field(default_factory=dict)
     """For each source, under `train` or `eval`."""
 
     @property
@@ -53,11 +53,10 @@ def prepare_data(
     train_rows: Any = None,
     eval_rows: Any = None,
     seed: int = 42,
-    folder: str | os.PathLike[str] | None = None,
     need_train: bool = True,
     tolerant: bool = False,
 ) -> Prepared:
-    """Call on every rank. `*_rows` are raw rows from Python, and `folder` is the second place for paths.
+    """Call on every rank. `*_rows` are raw rows from Python.
 
     With `tolerant`, bad rows stop nothing: the caller lists them, and then calls each report's `check`.
     """
@@ -66,20 +65,19 @@ def prepare_data(
     if fraction and eval_rows is not None:
         raise UserError("data.eval and eval_dataset both give the evaluation data. Keep one of them.")
 
-    def tokenise() -> dict[str, list[Report]]:
+    def tokenise() -> dict[str, list[SourceReport]]:
         columns = column_names.checked(config.columns, "data.columns")
-        place = None if folder is None else Path(folder)
-        origins: dict[str, list[Origin]] = {}
+        sources: dict[str, list[RowSource]] = {}
         if need_train or fraction:
-            origins["train"] = _origins("train", config.train, train_rows, columns, place)
+            sources["train"] = _sources("train", config.train, train_rows, columns)
         if not fraction and (config.eval is not None or eval_rows is not None):
-            origins["eval"] = _origins("eval", config.eval, eval_rows, columns, place)
-        builder = Builder(config, processor, codec, root)
-        reports: dict[str, list[Report]] = {side: [] for side in origins}
-        for side, own in origins.items():
-            for origin in own:
-                built = builder.build(origin, questions=side == "eval" or bool(fraction), to_the_end=tolerant)
-                reports[side].append(Report(origin.name, tuple(origin.places()), built, entries.tally_of(built)))
+            sources["eval"] = _sources("eval", config.eval, eval_rows, columns)
+        builder = CacheBuilder(config, processor, codec, root)
+        reports: dict[str, list[SourceReport]] = {side: [] for side in sources}
+        for side, own in sources.items():
+            for source in own:
+                built = builder.build(source, questions=side == "eval" or bool(fraction), to_the_end=tolerant)
+                reports[side].append(SourceReport(source.name, tuple(source.places()), built, entries.tally_of(built)))
                 if not tolerant:
                     reports[side][-1].check(config)
         return reports
@@ -121,17 +119,17 @@ def _fraction(value: Any) -> float | None:
     return float(value)
 
 
-def _origins(side: str, setting: Any, rows: Any, columns: dict[str, str], folder: Path | None) -> list[Origin]:
+def _sources(side: str, setting: Any, rows: Any, columns: dict[str, str]) -> list[RowSource]:
     if rows is not None and setting is not None:
         raise UserError(f"data.{side} and {side}_dataset both give the data. Keep one of them.")
     if rows is not None:
         return [from_python(rows, f"{side}_dataset", columns)]
     if setting is None:
         raise UserError("There is no training data. Set data.train to a file, a folder or a Hub data set.")
-    return find_sources(setting, f"data.{side}", columns, folder)
+    return find_sources(setting, f"data.{side}", columns)
 
 
-def _examples(reports: list[Report], holdout: Holdout | None = None) -> StoredExamples:
+def _examples(reports: list[SourceReport], holdout: Holdout | None = None) -> StoredExamples:
     parts = []
     first_row = 0
     for report in reports:

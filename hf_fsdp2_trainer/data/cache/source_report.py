@@ -7,17 +7,14 @@ from pathlib import Path
 
 from ...recipe.data_config import DataConfig
 from ...runtime.errors import UserError
+from ..read.values import count
 from . import entries
 from .bad_rows import ADVICE, MOST_BAD, too_many_bad
 
 LISTED = 10
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def _line(places: Sequence[str], bad: entries.Bad) -> str:
+def _line(places: Sequence[str], bad: entries.RowFault) -> str:
     return f"{places[bad.file]} {bad.position}: {bad.problem}"
 
 
@@ -25,7 +22,7 @@ def refusal(
     name: str,
     places: Sequence[str],
     tally: entries.Tally,
-    bad: list[entries.Bad],
+    bad: list[entries.RowFault],
     config: DataConfig,
     *,
     whole: bool,
@@ -48,7 +45,7 @@ def refusal(
 
 
 @dataclass(frozen=True)
-class Report:
+class SourceReport:
     """One source."""
 
     name: str

@@ -15,7 +15,7 @@ from ..read.values import shared_length
 from ..types import IGNORE, Example, Media, Prompt
 
 if TYPE_CHECKING:
-    from .encode import Encoded
+    from .encode import EncodedExample
 
 INDEX = np.dtype(
     [
@@ -35,7 +35,7 @@ ARRAYS: dict[str, Any] = {"index": INDEX, "ids": np.dtype("<i4"), "learned": np.
 
 
 @dataclass
-class Block:
+class ExampleBlock:
     """Some examples as they are written, with offsets that count from the block's start."""
 
     entries: list[tuple[int, ...]] = field(default_factory=list)
@@ -43,11 +43,11 @@ class Block:
     learned: bytearray = field(default_factory=bytearray)
     extras: bytearray = field(default_factory=bytearray)
 
-    def add(self, example: "Encoded", row: int, file: int, position: int, root: Path) -> None:
+    def add(self, example: "EncodedExample", row: int, file: int, position: int, root: Path) -> None:
         extra = _pack(example, root) if example.media or example.question else b""
         digest = xxhash.xxh3_64(np.array(example.ids, "<i4").tobytes() + example.learned)
         for media in example.media:
-            for source in _sources(media):
+            for source in media.files:
                 digest.update(source if isinstance(source, bytes) else _sample_of(source))
         counts = len(example.ids), example.learned.count(1), example.patches
         self.entries.append(
@@ -66,16 +66,12 @@ class Block:
         }
 
 
-def _sources(media: Media) -> tuple[str | bytes, ...]:
-    return media.source if isinstance(media.source, tuple) else (media.source,)
-
-
 def _sample_of(path: str) -> bytes:
     with open(path, "rb") as file:
         return b"%d " % os.fstat(file.fileno()).st_size + file.read(2**16)
 
 
-def _pack(example: "Encoded", root: Path) -> bytes:
+def _pack(example: "EncodedExample", root: Path) -> bytes:
     """A line of JSON, then the embedded files. Downloads are named from the cache's root, which can move."""
     blobs = bytearray()
 
@@ -89,8 +85,7 @@ def _pack(example: "Encoded", root: Path) -> bytes:
     media = max(example.media, question.media if question else (), key=len)  # One starts with the other.
     head: dict[str, Any] = {
         "media": [
-            [one.kind, one.name, isinstance(one.source, tuple), [source_entry(s) for s in _sources(one)]]
-            for one in media
+            [one.kind, one.name, isinstance(one.source, tuple), [source_entry(s) for s in one.files]] for one in media
         ],
         "shown": len(example.media),
     }

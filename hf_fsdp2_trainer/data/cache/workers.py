@@ -12,10 +12,10 @@ import time
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from pathlib import Path
 from typing import Any, TypeVar
 
 from ...runtime.errors import Failure
+from ...runtime.launch import usable_cores
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -26,14 +26,7 @@ _work: Callable[[Any], Any]
 
 def cores() -> int:
     # Elsewhere `fork` is not safe, and `spawn` would run the user's script again in each worker.
-    if sys.platform != "linux" or multiprocessing.current_process().daemon:
-        return 1
-    count = len(os.sched_getaffinity(0))
-    try:  # A container sees all of the host's cores, and may use only its share.
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return max(min(count, -(-int(quota) // int(period))), 1)
-    except (OSError, ValueError):
-        return count
+    return 1 if sys.platform != "linux" or multiprocessing.current_process().daemon else usable_cores()
 
 
 def in_order(work: Callable[[T], R], batches: Iterable[T]) -> Generator[R, None, None]:

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from ..read.values import is_blank, is_null, structured
+from ..read.values import count, is_blank, is_null, structured
 from ..types import BadRow, MediaKind
 from .conversation import Attachment, Conversation, Turn
 
@@ -19,10 +19,10 @@ def attach(conversation: Conversation, kind: MediaKind, column: str, value: Any,
     parts = [part for part in conversation.attachments if part.kind == kind]
     if parts:
         slots = [part for part in parts if part.value is None]
-        counted = f"the messages have {_count(len(slots), f'empty {kind} part')}"
+        counted = f"the messages have {count(len(slots), f'empty {kind} part')}"
     elif values or sees:
         slots = _open_markers(conversation, kind)
-        counted = f"the text has {_count(len(slots), f'<{kind}> marker')}"
+        counted = f"the text has {count(len(slots), f'<{kind}> marker')}"
     else:
         return
     if values and not slots and not parts:
@@ -48,7 +48,7 @@ def attach_to_turn(turn: Turn, kind: MediaKind, key: str, value: Any, what: str)
     if not slots:
         turn.parts[:0] = [Attachment(kind, one) for one in values]
     elif len(slots) != len(values):
-        raise BadRow(f'{what} has {_count(len(slots), f"<{kind}> marker")} but its "{key}" lists {len(values)}.')
+        raise BadRow(f'{what} has {count(len(slots), f"<{kind}> marker")} but its "{key}" lists {len(values)}.')
     for slot, one in zip(slots, values, strict=False):
         slot.value = one
 
@@ -60,10 +60,6 @@ def refuse_clip(fields: Any, what: str) -> None:
             f'{what} has "video_start" or "video_end", but a video is always shown whole. '
             "Cut the clip into a file of its own, or give its frames as a list."
         )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def _listed(value: Any, kind: MediaKind, column: str) -> list[Any]:

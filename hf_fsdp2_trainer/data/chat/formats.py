@@ -135,9 +135,9 @@ def _without_repeat(before: list[Turn], after: list[Turn], row: Row) -> tuple[li
     if after[0].role not in ("system", "user") or before[-1].role != "user":
         return before, after
     system, asked = (before[:1], before[1:]) if before[0].role == "system" else ([], before)
-    wanted, given = ([(turn.role, turn.text.strip()) for turn in turns] for turns in (asked, after))
-    at = next((at for at in range(len(after)) if given[at : at + len(wanted)] == wanted), None)
-    if at is None or (system and after[0].role == "system" and given[0][1] != system[0].text.strip()):
+    wanted, repeated = ([(turn.role, turn.text.strip()) for turn in turns] for turns in (asked, after))
+    at = next((at for at in range(len(after)) if repeated[at : at + len(wanted)] == wanted), None)
+    if at is None or (system and after[0].role == "system" and repeated[0][1] != system[0].text.strip()):
         raise BadRow(
             f'"{row.name("completion")}" is a whole chat, and "{row.name("prompt")}" is not part of it. '
             f"To learn the chat alone, set {as_overrides(messages=row.name('completion'))}."

@@ -11,7 +11,6 @@ from ..read.values import (
     check_nesting,
     excerpt,
     fields_of,
-    first_filled,
     first_of,
     is_blank,
     kind_of,
@@ -74,8 +73,6 @@ def _turn(message: Any, what: str) -> Turn:
     fields = fields_of(message, what)
     turn = Turn(_role(fields, what), [], learn=_is_learned(fields, what))
     content = first_of(fields, *_CONTENTS)
-    if is_blank(content) and (filled := first_filled(fields, *_CONTENTS)) is not None:
-        content = filled
     if turn.role == "call" and content is not None:
         if isinstance(content, str) and (thought := _THOUGHT.match(content)):
             turn.reasoning, content = thought[1].strip(), content[thought.end() :]
@@ -94,9 +91,9 @@ def _turn(message: Any, what: str) -> Turn:
 
 
 def _add_extras(turn: Turn, fields: dict[str, Any], what: str) -> None:
-    if not is_blank(calls := first_filled(fields, "tool_calls", "function_call")):
+    if not is_blank(calls := first_of(fields, "tool_calls", "function_call")):
         turn.calls += _calls(calls, what)
-    if not is_blank(reasoning := first_filled(fields, "reasoning_content", "reasoning", "thinking")):
+    if not is_blank(reasoning := first_of(fields, "reasoning_content", "reasoning", "thinking")):
         turn.reasoning = as_text(reasoning, f"the reasoning of {what}")
     if not is_blank(name := fields.get("name")):
         turn.name = as_text(name, f"the name of {what}")
@@ -115,16 +112,16 @@ def _add_extras(turn: Turn, fields: dict[str, Any], what: str) -> None:
 
 
 def _role(fields: dict[str, Any], what: str) -> str:
-    given = first_of(fields, "role", "from")
-    if not isinstance(given, str) or not given.strip():
+    written = first_of(fields, "role", "from")
+    if not isinstance(written, str) or not written.strip():
         raise BadRow(f'{what} has no "role" or "from" (it has: {", ".join(fields) or "nothing"}).')
-    role = given.strip().lower()
+    role = written.strip().lower()
     if role in ROLES:
         return ROLES[role]
     if near := difflib.get_close_matches(role[:40], ROLES, n=1, cutoff=0.75):
-        raise BadRow(f'{what} has the role {excerpt(given)}. Did you mean "{near[0]}"?')
+        raise BadRow(f'{what} has the role {excerpt(written)}. Did you mean "{near[0]}"?')
     if not re.fullmatch(r"[\w -]{1,40}", role):
-        raise BadRow(f"{what} has the role {excerpt(given)}, which is not a name.")
+        raise BadRow(f"{what} has the role {excerpt(written)}, which is not a name.")
     return role  # The chat template may know it.
 
 

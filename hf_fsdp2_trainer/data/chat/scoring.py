@@ -20,11 +20,11 @@ def _plain(text: str) -> str:
 
 
 def _close(answer: str, reference: str) -> bool:
-    given, wanted = _number(answer), _number(reference)
-    if given is None or wanted is None:
+    answered, wanted = _number(answer), _number(reference)
+    if answered is None or wanted is None:
         return False
     # The margin keeps an answer that is exactly 5% off from being decided by rounding.
-    return abs(given - wanted) <= TOLERANCE * abs(wanted) * (1 + 1e-9)
+    return abs(answered - wanted) <= TOLERANCE * abs(wanted) * (1 + 1e-9)
 
 
 def _number(text: str) -> float | None:

@@ -138,7 +138,7 @@ class Template:
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             cause = str(error).strip().rstrip(".!")[:300] or type(error).__name__
-            raise Rejected(f"the chat template rejects this conversation: {cause}. {OFFER}", cause) from None
+            raise TemplateRefusal(f"the chat template rejects this conversation: {cause}. {OFFER}", cause) from None
         return rendered[0] + self.header if prompt and self._ignores_prompt else rendered[0]
 
     def wrapper(self, kind: MediaKind, placeholder: str) -> tuple[str, str]:
@@ -168,7 +168,7 @@ class Template:
         for self._as_parts in (False, True):
             try:
                 text = self._sample(chat)
-            except Rejected as rejected:
+            except TemplateRefusal as rejected:
                 cause = cause if self._as_parts else rejected.cause
                 continue
             if all(word in text for word in words) and "'type': 'text'" not in text:
@@ -269,7 +269,7 @@ class Template:
         self.openers |= {text.strip() for text in found if self._added.search(text) or "</" in text}
 
 
-class Rejected(BadRow):
+class TemplateRefusal(BadRow):
     def __init__(self, message: str, cause: str = "") -> None:
         super().__init__(message)
         self.cause = cause

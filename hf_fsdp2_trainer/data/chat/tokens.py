@@ -44,7 +44,7 @@ def _backend_of(tokenizer: Any) -> Tokenizer | None:
     return backend
 
 
-class Tokens:
+class SpanTokenizer:
     def __init__(self, tokenizer: Any, guarded: Iterable[str] = ()) -> None:
         """`guarded` are tokens that a message can't write, beside the special ones."""
         self._tokenizer = tokenizer

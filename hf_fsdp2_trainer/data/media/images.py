@@ -3,11 +3,11 @@
 import io
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from ..types import BadRow
 
@@ -17,24 +17,14 @@ MAX_PIXELS = 150_000_000
 # Pillow knows more, but hands some of them to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")
 
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
-
-def size_of(source: Any, name: str) -> tuple[int, int]:
+def size_of(source: str | bytes, name: str) -> tuple[int, int]:
     """The width and height that `load` will give, from the header alone."""
     with _opened(source, name) as image:
-        return (image.height, image.width) if _orientation(image) >= 5 else image.size
+        return (image.height, image.width) if _lies_on_its_side(image) else image.size
 
 
-def load(source: Any, name: str) -> Image.Image:
+def load(source: str | bytes, name: str) -> Image.Image:
     with _opened(source, name) as image:
         return _as_seen(image)
 
@@ -45,7 +35,7 @@ def encode(image: Image.Image | np.ndarray, name: str) -> bytes:
     with _blamed_on(name):
         picture = Image.fromarray(image) if isinstance(image, np.ndarray) else image
         check_size(picture.size, name)
-        _as_seen(picture).save(file, "PNG", compress_level=1)
+        _as_seen(picture.copy()).save(file, "PNG", compress_level=1)
     return file.getvalue()
 
 
@@ -57,7 +47,7 @@ def is_image(content: bytes) -> bool:
     return True
 
 
-def open_source(source: Any, name: str) -> BinaryIO:
+def open_source(source: str | bytes, name: str) -> BinaryIO:
     try:
         return io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb")
     except OSError as error:
@@ -87,7 +77,7 @@ def _blamed_on(name: str) -> Iterator[None]:
 
 
 @contextmanager
-def _opened(source: Any, name: str) -> Iterator[Image.Image]:
+def _opened(source: str | bytes, name: str) -> Iterator[Image.Image]:
     with open_source(source, name) as file, _blamed_on(name):
         start = file.read(5)
         if not start:
@@ -111,20 +101,18 @@ def _pages(tiff: Any) -> int:
     return pages
 
 
-def _orientation(image: Image.Image) -> int:
-    if image.format == "TIFF":
-        return 1  # Pillow turns these itself
-    try:
-        # A PNG's own method would decode the whole file to look for a late EXIF block.
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
-    except Exception:  # viewers ignore broken metadata too
-        return 1
-    return int(orientation) if orientation in _TURNS else 1
+def _lies_on_its_side(image: Image.Image) -> bool:
+    with suppress(Exception):  # viewers ignore broken metadata too
+        # A PNG's own method would decode the whole file to look for a late EXIF block. Pillow turns TIFFs itself.
+        return image.format != "TIFF" and Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return False
 
 
 def _as_seen(image: Image.Image) -> Image.Image:
-    orientation = _orientation(image)
+    _lies_on_its_side(image)  # Pillow keeps the EXIF data that it reads first, so this agrees with `size_of`.
     image.load()
+    with suppress(Exception):
+        ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):
         image = _eight_bits(image)
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
@@ -133,7 +121,7 @@ def _as_seen(image: Image.Image) -> Image.Image:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")
     image.info = {}
-    return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
+    return image
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:

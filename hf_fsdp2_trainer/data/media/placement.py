@@ -8,26 +8,27 @@ from typing import Any, NamedTuple
 
 from ..chat.conversation import Attachment
 from ..chat.template import OFFER, Template
+from ..read.values import count
 from ..types import BadRow, Media, MediaCodec, MediaKind
 
 _KINDS: tuple[MediaKind, ...] = ("image", "video")
 
 
-class Placed(NamedTuple):
+class ExpandedMedia(NamedTuple):
     media: Media
     text: str
     """What replaces the placeholder."""
     patches: int
 
 
-class Slot(NamedTuple):
-    placed: Placed
+class MediaSlot(NamedTuple):
+    placed: ExpandedMedia
     span: tuple[int, int]
     """In the rendered chat: the placeholder, with the tokens that open and close it."""
     text: str
 
 
-class Placer:
+class MediaPlacer:
     def __init__(self, codec: MediaCodec, template: Template | None, cache_dir: Path) -> None:
         from .resolve import resolve  # Only here, because it imports the image libraries.
 
@@ -41,29 +42,28 @@ class Placer:
             before, after = template.wrapper(kind, placeholder) if template else ("", "")
             self._patterns[kind] = re.compile(f"({re.escape(before)})?{re.escape(placeholder)}({re.escape(after)})?")
 
-    def locate(self, attachments: list[Attachment], folders: Sequence[Path], files: list[str]) -> list[Placed]:
+    def locate(self, attachments: list[Attachment], folders: Sequence[Path], files: list[str]) -> list[ExpandedMedia]:
         """Adds to `files` the paths that the answer depends on, before anything can go wrong."""
         placed = []
         for attachment in attachments:
             files += _candidates(attachment.value, folders)
             media = self._resolve(attachment.value, attachment.kind, folders, self._cache_dir)
-            sources = media.source if isinstance(media.source, tuple) else (media.source,)
-            files += [source for source in sources if isinstance(source, str) and source not in files[-4:]]
-            placed.append(Placed(media, *self._codec.expand(media)))
+            files += [source for source in media.files if isinstance(source, str) and source not in files[-4:]]
+            placed.append(ExpandedMedia(media, *self._codec.expand(media)))
         return placed
 
-    def slots(self, text: str, placed: list[Placed]) -> list[Slot]:
+    def slots(self, text: str, placed: list[ExpandedMedia]) -> list[MediaSlot]:
         slots = []
         for kind in {one.media.kind for one in placed}:
             own = [one for one in placed if one.media.kind == kind]
             found = list(self._patterns[kind].finditer(text))
             if len(found) != len(own):
                 raise BadRow(
-                    f"the row has {len(own)} {kind}{'s' * (len(own) > 1)}, but the chat template writes "
+                    f"the row has {count(len(own), kind)}, but the chat template writes "
                     f"{self._placeholder[kind]} {len(found)} times. {OFFER}"
                 )
             for one, match in zip(own, found, strict=True):
-                slots.append(Slot(one, match.span(), f"{match[1] or ''}{one.text}{match[2] or ''}"))
+                slots.append(MediaSlot(one, match.span(), f"{match[1] or ''}{one.text}{match[2] or ''}"))
         return sorted(slots, key=lambda slot: slot.span)
 
     def stray_placeholder(self, text: str) -> str | None:

@@ -83,6 +83,7 @@ def _frame_name(media: Media, index: int) -> str:
 
 @contextmanager
 def _opened(media: Media) -> Iterator[tuple[Any, Any]]:
+    assert not isinstance(media.source, tuple)
     with images.open_source(media.source, media.name) as file:
         try:
             options = {"format_whitelist": _CONTAINERS}

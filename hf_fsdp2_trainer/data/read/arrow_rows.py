@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...runtime.errors import UserError
-from .values import Named
+from .values import ClassIndex
 
 BATCH_ROWS = 128  # Few, because a row can hold images.
 
@@ -61,7 +61,7 @@ def _namer(feature: Any) -> Callable[[Any], Any] | None:
             return index
         if not 0 <= index < len(names):  # -1 marks a row that has no label.
             return None
-        label = Named(index)
+        label = ClassIndex(index)
         label.text = str(names[index])
         return label
 

@@ -38,16 +38,16 @@ def checked(columns: Any, setting: str) -> dict[str, str]:
     if not isinstance(columns, Mapping) or not all(isinstance(name, str) for name in columns.values()):
         raise UserError(f"{setting} maps our names to the data's, such as {{prompt: question}}.")
     result = {}
-    for given, theirs in columns.items():
-        ours = SYNONYMS.get(key_of(given), key_of(given))
+    for typed, theirs in columns.items():
+        ours = SYNONYMS.get(key_of(typed), key_of(typed))
         if ours not in OURS:
             if key_of(theirs) in (*OURS, *SYNONYMS):
-                advice = f"Our name comes first: {{{theirs}: {given}}}."
+                advice = f"Our name comes first: {{{theirs}: {typed}}}."
             elif near := difflib.get_close_matches(ours, OURS, n=1):
                 advice = f'Did you mean "{near[0]}"?'
             else:
                 advice = f"Ours are: {', '.join(OURS)}."
-            raise UserError(f'{setting}: "{given}" is not one of our column names. {advice}')
+            raise UserError(f'{setting}: "{typed}" is not one of our column names. {advice}')
         result[ours] = theirs
     return result
 
@@ -112,7 +112,7 @@ class Row:
 
     def _refuse_preferences(self, taken: set[str]) -> None:
         if "chosen" in self._fields and "rejected" in self._fields and not taken & {"chosen", "rejected"}:
-            raise Refused(
+            raise UnskippableRow(
                 'this is preference data ("chosen" and "rejected"), for DPO and the like; this trainer does '
                 "supervised fine-tuning. To learn the chosen answers alone, set "
                 "data.columns.completion=chosen, or data.columns.messages=chosen if it holds whole chats."
@@ -122,7 +122,7 @@ class Row:
         # Beside columns of other names, a label of 0 is more likely a class.
         bad_labels = _FALSE if "completion" in self._fields else ("false",) if has_answer else ()
         if verdicts.get("kto_tag") in _FALSE or verdicts.get("label") in bad_labels:
-            raise Refused(
+            raise UnskippableRow(
                 "this is unpaired preference data (KTO), and the row is marked as a bad answer; this trainer "
                 "does supervised fine-tuning. Keep only the good rows, or rename a label that means "
                 "something else."
@@ -173,7 +173,7 @@ class Row:
         return " Name them in data.columns: {prompt: ..., completion: ...}, {messages: ...} or {text: ...}."
 
 
-class Refused(BadRow):
+class UnskippableRow(BadRow):
     """Skipping the row would hide that the whole data set is the wrong one."""
 
 

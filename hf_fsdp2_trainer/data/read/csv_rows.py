@@ -101,6 +101,8 @@ def _row(names: list[str], cells: list[str]) -> dict[str, str] | BadRow:
 
 def _find_header(head: str, usual: str, known: frozenset[str]) -> _Header | None:
     """The separator and line that show the most column names that we know."""
+    if head.lstrip().startswith("```"):
+        raise UserError("the table is inside a Markdown code fence. Remove the two lines that start with ```.")
     stated = re.match(r'"?sep=(.)"?[,;\t]*\n', head, re.IGNORECASE)
     separators = stated[1] if stated else usual + _SEPARATORS.replace(usual, "")
     headers = [_header_with(separator, head, known, bool(stated)) for separator in separators]

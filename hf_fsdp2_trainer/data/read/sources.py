@@ -10,13 +10,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ...recipe.data_config import FILE_KINDS
 from ...runtime.errors import UserError
 from . import columns as column_names
 from .files import kind_of_file
-from .origins import DataFile, DatasetRows, FileRows, Origin
+from .row_sources import DataFile, DatasetRows, FileRows, RowSource
 
 _KEYS = ("path", "name", "split", "data_files", "data_dir", "revision", "columns", "encoding")
-_BUILDERS = ("json", "csv", "parquet", "arrow", "text")
 _SPLIT_WORDS = {
     "train": ("train", "training"),
     "validation": ("validation", "valid", "val", "dev"),
@@ -25,13 +25,11 @@ _SPLIT_WORDS = {
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "readme.md", "license.txt", "license.md")
 
 
-def find_sources(value: Any, setting: str, columns: dict[str, str], folder: Path | None) -> list[Origin]:
-    """`folder` is the second place to look for a relative path."""
+def find_sources(value: Any, setting: str, columns: dict[str, str]) -> list[RowSource]:
     specs = list(value) if isinstance(value, (list, tuple)) else [value]
     if not specs:
         raise UserError(f"{setting} is an empty list. Name a file, a folder or a Hub data set.")
-    places = [Path(), *([folder] if folder else [])]
-    return [_Finder(_checked(spec, setting), setting, columns, places).find() for spec in specs]
+    return [_SourceFinder(_checked(spec, setting), setting, columns).find() for spec in specs]
 
 
 def _checked(spec: Any, setting: str) -> dict[str, Any]:
@@ -58,20 +56,19 @@ def _checked(spec: Any, setting: str) -> dict[str, Any]:
     return spec
 
 
-class _Finder:
-    def __init__(self, spec: dict[str, Any], setting: str, columns: dict[str, str], places: list[Path]) -> None:
+class _SourceFinder:
+    def __init__(self, spec: dict[str, Any], setting: str, columns: dict[str, str]) -> None:
         self.spec = spec
         self.setting = setting
-        self.places = places
         self.path: str = spec["path"]
         self.columns = column_names.checked(spec["columns"], f"{setting}.columns") if "columns" in spec else columns
         self.split: str | None = spec.get("split")
         self.usual_splits = ("train",) if self.setting == "data.train" else ("validation", "test")
 
-    def find(self) -> Origin:
-        if self.path in _BUILDERS and "data_files" in self.spec:
+    def find(self) -> RowSource:
+        if self.path in FILE_KINDS and "data_files" in self.spec:
             return self._listed_files()
-        found = self._locate(self.path)
+        found = _matches(self.path)
         if not found:
             if kind_of_file(Path(self.path)) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.path):
                 raise self._missing(self.path)
@@ -82,28 +79,16 @@ class _Finder:
             raise UserError(f"{self.setting}: {extra[0]} has no meaning for the file {self.path}. Remove it.")
         return self._files(self._of_split(found, _common(found)) if self.split and len(found) > 1 else found)
 
-    def _locate(self, pattern: str) -> list[Path]:
-        for place in self.places:
-            path = place / os.path.expanduser(pattern)
-            if os.path.exists(path):
-                return [path]
-            matches = glob.glob(os.path.expanduser(pattern), root_dir=place, recursive=True)
-            if files := [place / match for match in matches if (place / match).is_file()]:
-                return sorted(files, key=_natural)
-        return []
-
     def _missing(self, pattern: str) -> UserError:
-        looked = " or ".join(dict.fromkeys(str(place.absolute()) for place in self.places))
-        message = f"{self.setting}: no file matches {pattern}"
-        message += "." if os.path.isabs(pattern) else f" in {looked}."
         if "://" in pattern:
             return UserError(f"{self.setting}: give a URL as {{path: json, data_files: {pattern}}}.")
-        for place in self.places:
-            path = place / pattern
-            siblings = os.listdir(path.parent) if os.path.isdir(path.parent) else []
-            if near := difflib.get_close_matches(path.name, siblings, n=1, cutoff=0.75):
-                return UserError(f"{message} Did you mean {path.parent / near[0]}?")
-        return UserError(message)
+        path = Path(pattern)
+        siblings = os.listdir(path.parent) if os.path.isdir(path.parent) else []
+        near = difflib.get_close_matches(path.name, siblings, n=1, cutoff=0.75)
+        return UserError(
+            f"{self.setting}: no file matches {pattern}{'' if path.is_absolute() else f' in {Path.cwd()}'}."
+            + (f" Did you mean {path.parent / near[0]}?" if near else "")
+        )
 
     def _files(self, paths: list[Path], kind: str | None = None) -> FileRows:
         files = []
@@ -122,7 +107,7 @@ class _Finder:
         name = files[0].name if len(files) == 1 else f"{files[0].name} and {len(files) - 1} more"
         return FileRows(name, self.columns, files, self.spec.get("encoding"), self.split)
 
-    def _listed_files(self) -> Origin:
+    def _listed_files(self) -> RowSource:
         patterns = self.spec["data_files"]
         if isinstance(patterns, Mapping):
             patterns = patterns[self._choose_split(list(patterns))]
@@ -132,7 +117,7 @@ class _Finder:
         paths = []
         for pattern in patterns:
             pattern = os.path.join(self.spec.get("data_dir", ""), pattern)
-            if not (found := self._locate(pattern)):
+            if not (found := _matches(pattern)):
                 raise self._missing(pattern)
             paths += found
         # `datasets` calls any listed files "train", so their names count only where they differ.
@@ -152,7 +137,7 @@ class _Finder:
             f"Choose one: {{path: {self.path}, split: NAME}}."
         )
 
-    def _folder(self, folder: Path) -> Origin:
+    def _folder(self, folder: Path) -> RowSource:
         try:
             if (folder / "dataset_dict.json").is_file():
                 splits = json.loads((folder / "dataset_dict.json").read_text())["splits"]
@@ -211,7 +196,7 @@ class _Finder:
             )
         return splits[chosen]
 
-    def _loaded(self, path: str) -> Origin:
+    def _loaded(self, path: str) -> RowSource:
         import datasets
 
         if "encoding" in self.spec:
@@ -221,7 +206,7 @@ class _Finder:
             loaded = datasets.load_dataset(path, split=self.split, **options)
         except Exception as error:  # It raises a dozen kinds, for faults of the name, the files or the network.
             cause = str(error.__cause__ or error).strip()[:400] or type(error).__name__
-            if os.path.exists(path) or path in _BUILDERS:
+            if os.path.exists(path) or path in FILE_KINDS:
                 raise UserError(f"{self.setting}: {path} can't be loaded: {cause}") from None
             raise UserError(
                 f"{self._missing(path)} It can't be loaded as a Hub data set either: {cause}\n"
@@ -230,6 +215,12 @@ class _Finder:
         split = self.split or self._choose_split(list(loaded))
         rows = loaded if self.split else loaded[split]
         return DatasetRows(f"{path} ({split})", self.columns, rows, Path(path) if os.path.isdir(path) else None)
+
+
+def _matches(pattern: str) -> list[Path]:
+    if os.path.exists(pattern := os.path.expanduser(pattern)):
+        return [Path(pattern)]
+    return sorted(filter(Path.is_file, map(Path, glob.glob(pattern, recursive=True))), key=_natural)
 
 
 def _split_names(split: str) -> list[str]:

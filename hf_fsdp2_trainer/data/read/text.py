@@ -1,9 +1,9 @@
 """Text files in any compression and Unicode encoding, and `.txt` files as documents."""
 
 import bz2
-import codecs
 import gzip
 import io
+import json
 import lzma
 import re
 from collections.abc import Iterator
@@ -20,7 +20,9 @@ COMPRESSIONS = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 DOCUMENT_CHARACTERS = 2**20
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_CONTROL = bytes(set(range(32)) - set(b"\t\n\r\f\x1a\x1b"))
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0e-\x19\x1c-\x1f]")
+_ASCII = re.compile(r"[ \t\r\n]|^[!-~]{3}|^[!-~]+$")
+_NAME_IT = "Save the file as UTF-8, or name its encoding: {{path: FILE, encoding: {}}}."
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV UTF-8",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV UTF-8",
@@ -72,29 +74,18 @@ def _open_bytes(path: Path) -> Any:
     return lzma.open(path) if magic.startswith(b"\xfd7zXZ") else path.open("rb")
 
 
-def _encoding_of(head: bytes) -> str | None:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if head.startswith(codecs.BOM_UTF8):
-        return "utf-8-sig"
-    if len(head) >= 4:
-        for name, top, plane in (("utf-32-le", 3, 2), ("utf-32-be", 0, 1)):
-            if not any(head[top::4]) and max(head[plane::4]) <= 2:
-                return name
-    if head[1:4:2] == b"\0\0":
-        return "utf-16-le"
-    return "utf-16-be" if head[0:4:2] == b"\0\0" else None
-
-
-def _utf16_of(head: bytes) -> str | None:
-    """In most alphabets, and in any space, every other byte of UTF-16 would be a control character."""
-    controls = len(head) - len(head.translate(None, _CONTROL))
-    even, odd = (sum(byte < 32 for byte in half) for half in (head[::2], head[1::2]))
-    if controls < max(2, len(head) / 40) or max(even, odd) < 2 * min(even, odd):
-        return None
-    return "utf-16-le" if odd > even else "utf-16-be"
+def _encoding_of(head: bytes, named: str | None) -> str:
+    """A byte-order mark wins, then the user's word."""
+    found = json.detect_encoding(head)
+    if found in ("utf-8-sig", "utf-16", "utf-32"):
+        return found
+    if named:
+        return named
+    # With no mark, UTF-16 shows only by a start in ASCII. Any other can decode without an error, as nonsense.
+    text = head.decode(found, "replace")
+    if 40 * len(_CONTROL.findall(text)) > len(text) or (found != "utf-8" and not _ASCII.search(text)):
+        raise UserError(f"this does not read as UTF-8, and has no byte-order mark. {_NAME_IT.format('utf-16-le')}")
+    return found
 
 
 def open_text(path: Path, encoding: str | None) -> IO[str]:
@@ -104,8 +95,7 @@ def open_text(path: Path, encoding: str | None) -> IO[str]:
     for magic, what in _NOT_TEXT.items():
         if head.startswith(magic):
             raise UserError(f"this is {what}.")
-    encoding = _encoding_of(head) or encoding or _utf16_of(head) or "utf-8"
-    return io.TextIOWrapper(_open_bytes(path), encoding=encoding, errors="surrogateescape")
+    return io.TextIOWrapper(_open_bytes(path), encoding=_encoding_of(head, encoding), errors="surrogateescape")
 
 
 def undecoded(text: str) -> BadRow | None:
@@ -113,7 +103,7 @@ def undecoded(text: str) -> BadRow | None:
         return None
     return BadRow(
         f"the byte 0x{ord(found.group()) - 0xDC00:02x} is not UTF-8, and we don't guess encodings. "
-        "Save the file as UTF-8, or name its encoding: {path: FILE, encoding: cp1252}."
+        + _NAME_IT.format("cp1252")
     )
 
 

@@ -24,20 +24,20 @@ PRINTED = (
 )
 
 
-class Spelled(float):
+class SpelledNumber(float):
     """A number that remembers its spelling, so that the answer 1.50 is not learned as 1.5."""
 
     text: str
 
 
-class Named(int):
+class ClassIndex(int):
     """The index of a `datasets.ClassLabel`, which is learned as its name."""
 
     text: str
 
 
-def _spelled(text: str) -> Spelled:
-    number = Spelled(text)
+def _spelled(text: str) -> SpelledNumber:
+    number = SpelledNumber(text)
     number.text = text
     return number
 
@@ -52,7 +52,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 # Not strict: a tab or line break typed into a string has only one meaning.
-DECODER = json.JSONDecoder(parse_float=_spelled, object_pairs_hook=_unique, strict=False)
+DECODER = json.JSONDecoder(parse_float=_spelled, parse_constant=_spelled, object_pairs_hook=_unique, strict=False)
 
 
 def check_nesting(value: Any) -> None:
@@ -124,20 +124,15 @@ def fields_of(value: Any, what: str) -> dict[str, Any]:
 
 
 def first_of(fields: dict[str, Any], *keys: str) -> Any:
-    for key in keys:
-        if key in fields:
-            return fields[key]
-    return None
-
-
-def first_filled(fields: dict[str, Any], *keys: str) -> Any:
-    return next((fields[key] for key in keys if not is_blank(fields.get(key))), None)
+    """The first of these keys' values that is filled, or else the first that is there."""
+    values = [fields[key] for key in keys if key in fields]
+    return values[0] if len(values) == 1 else min(values, key=is_blank, default=None)
 
 
 def as_text(value: Any, what: str) -> str:
     if isinstance(value, str):
         return value
-    if isinstance(value, (Spelled, Named)):
+    if isinstance(value, (SpelledNumber, ClassIndex)):
         return value.text
     if isinstance(value, bool):
         return json.dumps(value)
@@ -164,3 +159,7 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
 def excerpt(value: Any, width: int = 60) -> str:
     text = str(value)
     return repr(text if len(text) <= width else text[:width] + "...")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -53,9 +53,9 @@ class Qwen2VL(Family):
 
     def encode(self, body: Any, inputs: dict[str, Any]) -> dict[str, Any]:
         # The model would run the tower twice, and so gather its weights twice, for images and videos.
-        given = {kind: keys for kind, keys in INPUTS.items() if inputs.get(keys[0]) is not None}
-        pixels = [inputs[key] for key, _ in given.values()]
-        grids = [inputs[key] for _, key in given.values()]
+        present = {kind: keys for kind, keys in INPUTS.items() if inputs.get(keys[0]) is not None}
+        pixels = [inputs[key] for key, _ in present.values()]
+        grids = [inputs[key] for _, key in present.values()]
         grid = torch.cat(grids)
         output = body.get_image_features(
             torch.cat(pixels) if len(pixels) > 1 else pixels[0],
@@ -66,7 +66,7 @@ class Qwen2VL(Family):
         shares = [slice(len(grids[0])), slice(len(grids[0]), None)]
         return {
             kind: self.select(output, lambda features, share=share: features[share])
-            for kind, share in zip(given, shares, strict=False)
+            for kind, share in zip(present, shares, strict=False)
         }
 
     def encode_nothing(self, body: Any, device: torch.device) -> dict[str, Any]:

@@ -37,8 +37,6 @@ def test_globs_folders_lists_and_slices(tmp_path):
     both = prepare([listed, {"path": other, "columns": {"prompt": "q", "completion": "a"}}]).train
     assert numbers_in(both) == [2, 3, 99] and [both.row(index) for index in range(3)] == [0, 1, 2]
     assert both[2].where == f"{other}, line 1"
-    beside = prepare_data(DataConfig(train="train-2.jsonl"), TOKENIZER, folder=tmp_path)
-    assert numbers_in(beside.train) == [2, 3]
 
 
 def test_splits_of_a_saved_data_set(tmp_path):
@@ -194,7 +192,7 @@ def test_a_killed_preparation_leaves_no_cache_and_no_worker(tmp_path, monkeypatc
                 (tmp_path / "workers").write_text(" ".join(str(child.pid) for child in children))
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        builder._Progress.advance = advance
+        builder._TokenisingBar.advance = advance
         prepare(path, cache_dir=tmp_path / "cache")
 
     assert Ranks(0, killed).exit_codes() == [-signal.SIGKILL]

@@ -135,6 +135,18 @@ def test_images_are_turned_upright_once(kind):
         assert (seen(images.encode(Image.open(io.BytesIO(source)), "x")) == upright).all()
 
 
+def test_odd_exif_data_changes_nothing_between_header_and_pixels():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    source = saved(picture(), exif=exif)
+    start, end = source.index(b"eXIf") - 4, source.index(b"IDAT") - 4
+    late = source[:start] + source[end:-12] + source[start:end] + source[-12:]
+    for odd in (late, saved(picture(), exif=b"Exif\0\0broken")):
+        assert (seen(odd) == np.asarray(picture())).all()
+    mine = Image.open(io.BytesIO(source))
+    assert seen(images.encode(mine, "x")).shape[:2] == (84, 56) and mine.size == (84, 56)
+
+
 def test_the_header_shows_what_is_wrong():
     for source, message in [
         (b"", "empty"),

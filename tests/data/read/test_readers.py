@@ -131,6 +131,7 @@ def test_a_bad_row_does_not_spoil_the_others(name, content, line, words, tmp_pat
         ("a.json", "[" * 100_000, "nested deeper"),
         ("a.csv", 'prompt,completion\n"a,b\nc,d\n', "a.csv, line 2: a quote opens"),
         ("a.csv", "text,Text\na,b\n", 'two columns are named "text"'),
+        ("a.csv", "```csv\ntext\na\n```\n", "Markdown code fence"),
         ("a.csv", b"PK\x03\x04...", "Excel"),
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "can't be read"),

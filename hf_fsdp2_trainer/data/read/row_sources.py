@@ -25,7 +25,7 @@ class RawRow(NamedTuple):
     """A `BadRow` if it could not be read."""
 
 
-class Origin(Protocol):
+class RowSource(Protocol):
     """One entry of `data.train` or `data.eval`."""
 
     name: str
@@ -177,7 +177,7 @@ def _unpacked(value: Any, *, inside: bool = False) -> Any:
     return value.tolist() if inside and isinstance(value, np.ndarray) and value.ndim == 1 else value
 
 
-def from_python(rows: Any, name: str, columns: dict[str, str]) -> Origin:
+def from_python(rows: Any, name: str, columns: dict[str, str]) -> RowSource:
     if (datasets := sys.modules.get("datasets")) and isinstance(rows, datasets.Dataset):
         return DatasetRows(name, columns, rows)
     if (pandas := sys.modules.get("pandas")) and isinstance(rows, pandas.DataFrame):
