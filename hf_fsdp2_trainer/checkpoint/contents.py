@@ -64,7 +64,7 @@ def tensors(
 def random_pieces(device: torch.device, ahead: dict[str, torch.Tensor]) -> dict[str, Piece]:
     """`ahead` is the state from before the loader made its next batch, if it has."""
     return {
-        f"{kind}{ranks.rank()}/{name}": Piece(each, 0, each.shape)
+        f"{kind}{ranks.rank()}/{name}": Piece(each)
         for kind, state in ((RANDOM, random_state(device)), (RANDOM_AHEAD, ahead))
         for name, each in state.items()
     }

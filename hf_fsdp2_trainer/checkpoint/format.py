@@ -114,7 +114,7 @@ class Checkpoint:
                 tensors, metadata = open_safetensors(self.folder / name)
                 places = json.loads(metadata[SHARDING_INFO])
                 for key, tensor in tensors.items():
-                    pieces[key].append((sum(places[key][OFFSETS][:1]), tensor))
+                    pieces[key].append((places[key][OFFSETS], tensor))
         return {key: joined(found) for key, found in pieces.items()}
 
     def tensors(self, prefix: str) -> dict[str, Stored]:

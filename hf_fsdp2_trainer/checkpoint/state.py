@@ -15,7 +15,7 @@ from transformers.optimization import GreedyLR
 
 from ..optim import LeanAdamW, unwrapped
 from ..runtime.errors import UserError
-from ..weights.shards import local, span
+from ..runtime.region import Region, local, placed_like
 from ..weights.stored import Stored
 
 
@@ -71,7 +71,7 @@ def optimizer_state(model: nn.Module, optimizer: Any) -> tuple[dict[str, torch.T
             if id(param) not in names:
                 raise TypeError("it trains a tensor that is not in the model")
             name = names[id(param)]
-            entries[name] = {key: _entry(param, value) for key, value in state.items()}
+            entries[name] = {key: _entry(param, key, value) for key, value in state.items()}
         except TypeError as error:
             raise UserError(
                 f"the state of {type(optimizer).__name__} can't be saved in a checkpoint: {error}.\n"
@@ -81,11 +81,12 @@ def optimizer_state(model: nn.Module, optimizer: Any) -> tuple[dict[str, torch.T
     return tensors, entries
 
 
-def _entry(param: Any, value: Any) -> dict[str, Any]:
+def _entry(param: Any, key: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, torch.Tensor):
         return {"value": encode(value)}
     if not isinstance(value, DTensor):
-        return {"tensor": "whole"}
+        like_weight = not isinstance(param, DTensor) and key != "step" and value.shape[:1] == param.shape[:1]
+        return {"tensor": "rows" if like_weight else "whole"}
     if value.placements != param.placements or value.shape[:1] != param.shape[:1]:
         raise TypeError("it is not sharded like the weights")
     if type(local(value)) is not torch.Tensor:
@@ -118,7 +119,8 @@ def restore_optimizer(
                     stored = tensors[f"{name}/{key}"]
                     like_weight = (stored.shape, stored.dtype) == (weights[name].shape, weights[name].dtype)
                     follows = like_weight and "root_codes" not in entries[name]
-                    state[key] = _sharded_like(param, stored.to(param.dtype if follows else None))
+                    values = stored.to(param.dtype if follows else None).part(Region.of(param, stored.shape))
+                    state[key] = placed_like(param, values, stored.shape)
             if hasattr(optimizer, "adopt_state"):
                 state = optimizer.adopt_state(param, state)
             elif "root_codes" in state:
@@ -128,15 +130,6 @@ def restore_optimizer(
                 if type(value) is torch.Tensor and not on_host:
                     state[key] = value.to(param.device)
             optimizer.state[param] = state
-
-
-def _sharded_like(param: Any, stored: Stored) -> torch.Tensor:
-    rows = stored.read(*span(param))
-    if not isinstance(param, DTensor):
-        return rows.to(param.device)
-    whole = stored.meta()
-    tensor = DTensor.from_local(rows, param.device_mesh, param.placements, shape=whole.shape, stride=whole.stride())
-    return tensor.to(param.device)  # `from_local` moved it to the mesh's device, where offloaded shards are not
 
 
 def schedule_state(optimizer: Any, scheduler: Any) -> dict[str, Any]:

@@ -12,7 +12,6 @@ import socket
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -28,31 +27,23 @@ from ..runtime import ranks
 from ..runtime.console import size, warn
 from ..runtime.errors import Failure
 from ..runtime.host_memory import available_bytes
+from ..runtime.region import Region, local
 from ..weights.model_files import Files, to_json
-from ..weights.shards import local, replica, span
-from ..weights.stored import flush_folder, held, write_file, write_safetensors
+from ..weights.stored import corner, flush_folder, held, write_file, write_safetensors
 from .format import FORMAT_VERSION, MANIFEST, OFFSETS, SHARDING_INFO
 
 
-@dataclass
 class Piece:
-    """The rows of one tensor that this rank writes."""
+    """This rank's part of one tensor."""
 
-    rows: torch.Tensor
-    start: int
-    shape: torch.Size
-    """Of the whole tensor."""
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.values, self.region, self.shape = local(tensor), Region.of(tensor), tensor.shape
 
 
 def own_pieces(tensors: Mapping[str, torch.Tensor]) -> dict[str, Piece]:
-    """This rank's share. Ranks that hold the same rows take turns."""
-    pieces = {}
-    for index, name in enumerate(sorted(tensors)):
-        tensor = tensors[name]
-        (start, stop), (turn, turns) = span(tensor), replica(tensor)
-        if index % turns == turn and (stop > start or (start == 0 and ranks.rank() < turns)):
-            pieces[name] = Piece(local(tensor) if tensor.ndim else tensor.detach(), start, tensor.shape)
-    return pieces
+    """This rank's share. Replicas take turns."""
+    pieces = enumerate((name, Piece(tensors[name])) for name in sorted(tensors))
+    return {name: piece for turn, (name, piece) in pieces if turn % piece.region.replicas == piece.region.replica}
 
 
 class _Planner(dcp.SavePlanner):
@@ -62,10 +53,12 @@ class _Planner(dcp.SavePlanner):
     def create_local_plan(self) -> dcp.SavePlan:
         items = []
         for name, piece in self.pieces.items():
-            offsets = torch.Size([piece.start if axis == 0 else 0 for axis in range(len(piece.shape))])
-            chunk = dcp.ChunkStorageMetadata(offsets, piece.rows.shape)
-            data = TensorWriteData(chunk, TensorProperties(piece.rows.dtype), piece.shape)
-            items.append(dcp.WriteItem(MetadataIndex(name, offsets), WriteItemType.SHARD, tensor_data=data))
+            for number, (whole, own) in enumerate(piece.region.boxes()):
+                dims = len(piece.shape)
+                offsets, sizes = torch.Size(corner(whole)[:dims]), piece.values[own].shape[:dims]
+                chunk = dcp.ChunkStorageMetadata(offsets, sizes)
+                data = TensorWriteData(chunk, TensorProperties(piece.values.dtype), piece.shape)
+                items.append(dcp.WriteItem(MetadataIndex(name, offsets, number), WriteItemType.SHARD, tensor_data=data))
         return dcp.SavePlan(items)
 
     def create_global_plan(self, all_plans: list[Any]) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
@@ -81,12 +74,17 @@ class _Planner(dcp.SavePlanner):
     def finish_plan(self, new_plan: dcp.SavePlan) -> dcp.SavePlan:
         return new_plan
 
-    def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
-        return self.pieces[write_item.index.fqn].rows
+    def resolve_data(self, write_item: Any) -> torch.Tensor:
+        piece = self.pieces[write_item.index.fqn]
+        _, own = list(piece.region.boxes())[write_item.index.index]
+        return piece.values[own if piece.shape else 0]
 
 
 class _Storage(dcp.StorageWriter):
-    """One safetensors file for each rank. Rank 0 then adds the small files and the manifest, and commits."""
+    """Each rank writes safetensors. Rank 0 then adds the small files and the manifest, and commits.
+
+    A file holds one box of each tensor, so a rank whose region is several boxes writes several files.
+    """
 
     def __init__(self, folder: Path, files: Callable[[], Files], commit: Callable[[], None]) -> None:
         self.folder, self.files, self.commit = folder, files, commit
@@ -110,11 +108,15 @@ class _Storage(dcp.StorageWriter):
         return plans
 
     def write_data(self, plan: dcp.SavePlan, planner: Any) -> Future:
-        name = f"shard-{ranks.rank():05}.safetensors"
-        tensors = {item.index.fqn: held(planner.resolve_data(item)) for item in plan.items}
-        places = {item.index.fqn: {OFFSETS: item.index.offset} for item in plan.items}
+        written = []
+        for number in sorted({0, *(item.index.index or 0 for item in plan.items)}):
+            name = f"shard-{ranks.rank():05}{f'-{number}' if number else ''}.safetensors"
+            items = [item for item in plan.items if item.index.index == number]
+            tensors = {item.index.fqn: held(planner.resolve_data(item)) for item in items}
+            places = json.dumps({item.index.fqn: {OFFSETS: item.index.offset} for item in items})
+            written.append((name, write_safetensors(self.folder / name, tensors, {SHARDING_INFO: places})))
         done: Future = Future()
-        done.set_result([(name, write_safetensors(self.folder / name, tensors, {SHARDING_INFO: json.dumps(places)}))])
+        done.set_result(written)
         return done
 
     def finish(self, metadata: dcp.Metadata, results: list[list[Any]]) -> None:
@@ -138,7 +140,7 @@ class CheckpointWriter:
 
     def can_copy(self, pieces: Mapping[str, Piece], *, wanted: bool) -> bool:
         """Whether all ranks want a copy to write from, and every host has room for it. Collective."""
-        mine = sum(piece.rows.nbytes for piece in pieces.values())
+        mine = sum(piece.values.nbytes for piece in pieces.values())
         reports = ranks.gather((socket.gethostname(), mine, available_bytes(), wanted))
         if not all(report[3] for report in reports):
             return False
@@ -169,7 +171,7 @@ class CheckpointWriter:
         assert self._thread is None
         if copy:
             for piece in pieces.values():
-                piece.rows = piece.rows.to("cpu", copy=True)
+                piece.values = piece.values.to("cpu", copy=True)
         self._thread = threading.Thread(target=self._write, args=(pieces, _Storage(folder, files, commit)), daemon=True)
         self._thread.start()
 
@@ -182,7 +184,7 @@ class CheckpointWriter:
             self._problem = _reason(error)
         finally:
             for piece in pieces.values():
-                del piece.rows  # at once, whoever still refers to the pieces
+                del piece.values  # at once, whoever still refers to the pieces
         if self._problem and ranks.rank() == 0:
             shutil.rmtree(writer.folder, ignore_errors=True)
 

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Shard
 
+from ..runtime.errors import UserError
+from ..runtime.region import Region, local, placed_like
 from . import rounding
 
 # Elements in one piece of the update. A piece fits a CPU's cache, and outlasts a GPU's kernel launch.
@@ -29,7 +30,7 @@ class LeanAdamW(torch.optim.Optimizer):
     """AdamW that computes in fp32, piece by piece, and rounds whatever it stores stochastically.
 
     States have the weight's dtype, or with `eight_bit` one byte each, except for the weights in `full_size`.
-    Each is sharded by rows like its weight, in a shape that does not depend on the number of ranks.
+    Each is sharded like its weight, in a shape that does not depend on the number of ranks.
     """
 
     def __init__(
@@ -57,14 +58,14 @@ class LeanAdamW(torch.optim.Optimizer):
         if not state:
             state["step"] = torch.tensor(0.0, dtype=torch.float32, device="cpu")
             if self._in_eight_bits(param):
-                blocks = rounding.block_count(param.shape[-1])
-                state["ratio_codes"] = _zeros(param, torch.int8)
-                state["root_codes"] = _zeros(param, torch.uint8)
-                state["ratio_scales"] = _zeros(param, torch.float32, columns=blocks)
-                state["root_scales"] = _zeros(param, torch.float32, columns=blocks)
+                state["ratio_codes"] = torch.zeros_like(param, dtype=torch.int8)
+                state["root_codes"] = torch.zeros_like(param, dtype=torch.uint8)
+                shape = _scales_shape(param)
+                for name in ("ratio_scales", "root_scales"):
+                    scales = torch.zeros(Region.of(param, shape).shape, dtype=torch.float32, device=param.device)
+                    state[name] = placed_like(param, scales, shape)
             else:
-                state["exp_avg"] = _zeros(param, param.dtype)
-                state["exp_avg_sq"] = _zeros(param, param.dtype)
+                state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(param), torch.zeros_like(param)
         return state
 
     def _in_eight_bits(self, param: torch.Tensor) -> bool:
@@ -74,7 +75,7 @@ class LeanAdamW(torch.optim.Optimizer):
     @torch.no_grad()
     def adopt_state(self, param: torch.Tensor, saved: dict[str, Any]) -> dict[str, Any]:
         """A checkpoint's state for one weight, in this optimizer's form. It may come from any AdamW."""
-        if "root_codes" in saved and self._in_eight_bits(param):
+        if "root_codes" in saved and saved["root_scales"].shape == _scales_shape(param) and self._in_eight_bits(param):
             return saved
         self.state.pop(param, None)
         state = self.state_of(param)
@@ -122,13 +123,32 @@ class LeanAdamW(torch.optim.Optimizer):
 
 def _pieces(param: torch.Tensor, tensors: Tensors, noise: rounding.Noise) -> Iterator[tuple[Tensors, Draws]]:
     """The same few rows of each of `tensors`, and three draws for each element in them."""
-    columns, start = _columns(param), _first_element(param)
-    rows = {name: _local(each).view(-1, _columns(each)) for name, each in tensors.items() if name != "step"}
-    count, height = _local(param).numel() // columns, noise.period // columns
-    for top in range(0, count, height):
-        shape = torch.Size((min(height, count - top), columns))
-        draws = [noise.at(start + top * columns, shape, use) for use in range(3)]
-        yield {name: each[top : top + height] for name, each in rows.items()}, draws
+    region, columns = Region.of(param), _columns(param)
+    if not math.prod(region.shape):
+        return
+    rows = {name: _as_matrix(local(each)) for name, each in tensors.items() if name != "step"}
+    top, height = 0, noise.period // columns
+    for run in _row_runs(region, param.shape):
+        for start in run[::height]:
+            count = min(height, run.stop - start)
+            draws = [noise.at(start * columns, torch.Size((count, columns)), use) for use in range(3)]
+            if param.ndim > 1 and region.parts[-1] > 1:
+                draws = [torch.cat([each[:, own.start : own.stop] for own in region.runs[-1]], 1) for each in draws]
+            yield {name: each[top : top + count] for name, each in rows.items()}, draws
+            top += count
+
+
+def _row_runs(region: Region, shape: torch.Size) -> Iterable[range]:
+    """The rows that a rank has a part of, with all dimensions but the last flattened."""
+    runs: Iterable[range] = region.runs[0]
+    for size, parts, inner in zip(shape[1:-1], region.parts[1:-1], region.runs[1:-1], strict=True):
+        if parts == 1:
+            runs = [range(run.start * size, run.stop * size) for run in runs]
+        else:
+            runs = [
+                range(at * size + own.start, at * size + own.stop) for run in runs for at in run for own in inner
+            ]
+    return runs
 
 
 def _update(piece: Tensors, draws: Draws, group: dict[str, Any], step: int) -> None:
@@ -165,30 +185,21 @@ def _write_moments(piece: Tensors, first: torch.Tensor, second: torch.Tensor, dr
     rounding.encode_ratio(piece["ratio_codes"], piece["ratio_scales"], first, draws[2])
 
 
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
 def _columns(tensor: torch.Tensor) -> int:
     return tensor.shape[-1] if tensor.ndim > 1 else 1
 
 
-def _first_element(param: torch.Tensor) -> int:
-    """Where this rank's rows begin in the whole weight, flattened."""
-    if not isinstance(param, DTensor) or Shard(0) not in param.placements:
-        return 0
-    axis, mesh = param.placements.index(Shard(0)), param.device_mesh
-    return mesh.get_local_rank(axis) * math.ceil(len(param) / mesh.size(axis)) * param.shape[1:].numel()
+def _as_matrix(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(-1, _columns(tensor))
 
 
-def _zeros(param: torch.Tensor, dtype: torch.dtype, columns: int | None = None) -> torch.Tensor:
-    """Zeros that are sharded like `param`, and as wide unless `columns` says otherwise."""
-    if columns is None:
-        return torch.zeros_like(param, dtype=dtype)
-    local = torch.zeros((*_local(param).shape[:-1], columns), dtype=dtype, device=param.device)
-    if not isinstance(param, DTensor):
-        return local
-    whole = torch.empty((*param.shape[:-1], columns), device="meta")
-    sharded = DTensor.from_local(local, param.device_mesh, param.placements, shape=whole.shape, stride=whole.stride())
-    # `from_local` moves it to the mesh's device, where offloaded shards are not.
-    return sharded.to(param.device)
+def _scales_shape(param: torch.Tensor) -> tuple[int, ...]:
+    """One scale for each block of a row. A block has to lie on one rank."""
+    columns, parts = param.shape[-1], Region.of(param).parts[-1]
+    width = rounding.block_width(columns)
+    if parts > 1 and columns % (width * parts):
+        raise UserError(
+            f"8-bit optimizer states share a scale among {width} columns, and splitting {columns} columns "
+            f"{parts} ways cuts through those.\nUse adamw_torch_fused, or shard this weight by rows."
+        )
+    return *param.shape[:-1], -(-columns // width)

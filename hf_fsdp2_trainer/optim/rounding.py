@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 BLOCK = 256
-"""The most columns of one row that share a scale. Blocks never cross rows, so they never cross ranks."""
+"""The most columns of one row that share a scale. Blocks never cross rows."""
 
 _TINY = 1e-18  # its square is still a normal fp32 number
 
@@ -41,18 +41,14 @@ def store(target: torch.Tensor, values: torch.Tensor, draws: torch.Tensor) -> No
 
 
 @functools.cache
-def _block_width(columns: int) -> int:
+def block_width(columns: int) -> int:
     """One that divides the row if there is any, since padding costs a copy."""
     widths = range(min(BLOCK, columns), min(BLOCK, columns) // 2, -1)
     return next((width for width in widths if columns % width == 0), BLOCK)
 
 
-def block_count(columns: int) -> int:
-    return -(-columns // _block_width(columns))
-
-
 def to_blocks(rows: torch.Tensor) -> torch.Tensor:
-    width = _block_width(rows.shape[1])
+    width = block_width(rows.shape[1])
     spare = -rows.shape[1] % width
     return (F.pad(rows, (0, spare)) if spare else rows).unflatten(1, (-1, width))
 

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
 from ..runtime.errors import UserError
+from ..weights.shards import reshard as reshard
+from ..weights.shards import units as units
 from .blocks import Stack, wrap_forward
 
 
@@ -100,13 +102,3 @@ def materialise(model: Any, device: torch.device, *, on_host: bool) -> None:
         setattr(model.get_submodule(path), leaf, buffer.to(device))
     # FSDP takes the first unit that runs for the root, and `generate` may start with an inner one.
     model._get_fsdp_state()._lazy_init()
-
-
-def units(model: nn.Module) -> list[FSDPModule]:
-    return [module for module in model.modules() if isinstance(module, FSDPModule)]
-
-
-def reshard(model: nn.Module) -> None:
-    """Drop what is gathered, so that `model.parameters()` are the shards again."""
-    for unit in units(model):
-        unit.reshard()

@@ -1,17 +1,22 @@
 """The norm of sharded gradients, and clipping."""
 
-from typing import Any
+from collections import defaultdict
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..runtime.region import Region, local
 from .layout import Layout
 
 
-def _local(model: nn.Module) -> list[Tensor]:
-    grads: list[Any] = [weight.grad for weight in model.parameters() if weight.grad is not None]
-    return [grad._local_tensor for grad in grads if grad._local_tensor.numel()]
+def _shards(model: nn.Module) -> dict[int, list[Tensor]]:
+    """This rank's gradients, by the number of ranks that hold the same ones."""
+    shards = defaultdict(list)
+    for weight in model.parameters():
+        if weight.grad is not None and (shard := local(weight.grad)).numel():
+            shards[Region.of(weight.grad).replicas].append(shard)
+    return shards
 
 
 def norm_and_loss(model: nn.Module, layout: Layout, loss: Tensor) -> tuple[Tensor, Tensor]:
@@ -20,9 +25,9 @@ def norm_and_loss(model: nn.Module, layout: Layout, loss: Tensor) -> tuple[Tenso
     Both are the same on every rank, so all ranks decide alike on them.
     """
     squares = loss.new_zeros((), dtype=torch.float32)
-    if grads := _local(model):
-        squares += _squares(grads).to(loss.device)
-    both = torch.stack([squares / layout.replicas, loss.float() / layout.world_size])
+    for replicas, grads in _shards(model).items():
+        squares += _squares(grads).to(loss.device) / replicas
+    both = torch.stack([squares, loss.float() / layout.world_size])
     dist.all_reduce(both)
     return both[0].sqrt(), both[1]
 
@@ -36,5 +41,5 @@ def _squares(grads: list[Tensor]) -> Tensor:
 
 
 def clip(model: nn.Module, norm: Tensor, most: float) -> None:
-    if grads := _local(model):
+    for grads in _shards(model).values():
         torch._foreach_mul_(grads, (most / (norm + 1e-6)).clamp(max=1.0).to(grads[0].device))

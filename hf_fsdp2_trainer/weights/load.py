@@ -1,4 +1,4 @@
-"""Fill a sharded model. Each rank reads its own rows, or is sent them by rank 0."""
+"""Fill a sharded model. Each rank reads its own shards, or is sent them by rank 0."""
 
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -13,16 +13,15 @@ from ..models.source import Source
 from ..runtime import activity, ranks
 from ..runtime.console import say
 from ..runtime.errors import UserError
+from ..runtime.region import Region, local
 from .keys import Conversion, adapter_keys
 from .pretrained import fetch_weights, has_weights, open_file, open_weights, weight_files
-from .shards import distinct, local, model_tensors, receive, send, span
+from .shards import distinct, model_tensors, receive, send
 from .stored import Stored, held
-
-__all__ = ["assign", "fetch_weights", "load_adapter", "load_from_rank0", "load_pretrained"]
 
 
 def assign(param: torch.Tensor, rows: torch.Tensor) -> None:
-    """Write this rank's rows of a parameter or buffer. `rows` is on the host, in the file's type."""
+    """Write this rank's shard of a parameter or buffer. `rows` is on the host, in the file's type."""
     activity.note()
     if nf4.is_packed(param):
         nf4.fill(local(param), rows)
@@ -42,6 +41,13 @@ class Targets:
     def shape(self, name: str) -> tuple[int, ...]:
         """The shape in a file, which a 4-bit weight does not have in the model."""
         return nf4.source_shape(self.tensors[name])
+
+    def region(self, name: str) -> Region:
+        """What this rank needs of the tensor in a file."""
+        region = Region.of(self.tensors[name], self.shape(name))
+        if nf4.is_packed(self.tensors[name]) and region.parts[1] > 1:
+            raise UserError(f"sharding.quantize packs whole rows, and {plain_name(name)} is split by columns.")
+        return region
 
     def checked(self, found: Mapping[str, Stored | None], where: str) -> dict[str, Stored]:
         """`found`, once it is known to have a tensor of the right shape for each target."""
@@ -65,7 +71,7 @@ class Targets:
 
     def read_own_rows(self, found: Mapping[str, Stored]) -> None:
         for name, target in self.tensors.items():
-            assign(target, found[name].read(*span(target)))
+            assign(target, found[name].part(self.region(name)))
 
     def deal_rows(self, find: Callable[[], dict[str, Stored]]) -> None:
         """Rank 0 reads one shard at a time and sends it to the ranks that hold it. Collective."""
@@ -76,30 +82,29 @@ class Targets:
             return {name: tensor.dtype for name, tensor in found.items()}
 
         dtypes = ranks.on_main(look)
-        spans = ranks.gather({name: span(target) for name, target in self.tensors.items()})
+        regions = ranks.gather({name: self.region(name) for name in self.tensors})
         problems: list[str] = []
         for name, target in self.tensors.items():
             if ranks.rank() == 0:
-                problems += self._deal(name, found.pop(name), [theirs[name] for theirs in spans])
+                problems += self._deal(name, found.pop(name), [theirs[name] for theirs in regions])
             else:
-                start, stop = span(target)
-                assign(target, receive((stop - start, *self.shape(name)[1:]), dtypes[name], 0))
+                assign(target, receive(self.region(name).shape, dtypes[name], 0))
         if problems := ranks.on_main(lambda: problems):
             raise UserError(f"the weights can't be read: {problems[0]}")
 
-    def _deal(self, name: str, tensor: Stored, spans: list[tuple[int, int]]) -> list[str]:
+    def _deal(self, name: str, tensor: Stored, regions: list[Region]) -> list[str]:
         problems = []
-        for start, stop in sorted(set(spans)):
+        for region in {each.runs: each for each in regions}.values():
             try:
-                rows = tensor.read(start, stop)
+                rows = tensor.part(region)
             except (OSError, UserError) as error:
                 # The other ranks are waiting for rows, and can be told only afterwards.
                 problems.append(str(error))
-                rows = torch.zeros(stop - start, *tensor.shape[1:], dtype=tensor.dtype)
-            for rank, theirs in enumerate(spans):
-                if theirs == (start, stop) and rank == 0:
+                rows = torch.zeros(region.shape, dtype=tensor.dtype)
+            for rank, theirs in enumerate(regions):
+                if theirs.runs == region.runs and rank == 0:
                     assign(self.tensors[name], rows)
-                elif theirs == (start, stop):
+                elif theirs.runs == region.runs:
                     send(rows, rank)
         return problems
 

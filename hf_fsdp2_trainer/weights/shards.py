@@ -1,6 +1,6 @@
-"""Which rows of a tensor a rank holds, and moving rows to and from rank 0.
+"""A sharded model's tensors, and moving their shards to and from rank 0.
 
-Rows travel between hosts, point to point. That takes no device memory, and works with CPU offload.
+They travel between hosts, point to point. That takes no device memory, and works with CPU offload.
 """
 
 import time
@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, Shard
 
 from ..runtime import activity, ranks
-from .stored import Stored, held, joined
+from ..runtime.region import Region, local
+from .stored import Stored, corner, held, joined
 
 T = TypeVar("T")
 
@@ -23,11 +23,19 @@ _DONE, _BUSY = -1, -2
 _BUSY_SECONDS = 1.0
 
 
+def units(model: nn.Module) -> list[FSDPModule]:
+    return [module for module in model.modules() if isinstance(module, FSDPModule)]
+
+
+def reshard(model: nn.Module) -> None:
+    """Drop what is gathered, so that `model.parameters()` are the shards again."""
+    for unit in units(model):
+        unit.reshard()
+
+
 def model_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     """Parameters and persistent buffers. Tied names give the same object."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()  # a forward with no backward leaves the root gathered
+    reshard(model)  # a forward with no backward leaves the root gathered
     state = model.state_dict(keep_vars=True)
     return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
 
@@ -36,38 +44,6 @@ def distinct(tensors: Mapping[str, T]) -> dict[str, T]:
     """Each tied tensor once, under its first name."""
     first: dict[int, str] = {}
     return {name: value for name, value in tensors.items() if first.setdefault(id(value), name) == name}
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's rows, as a view."""
-    with torch.no_grad():
-        return torch.atleast_1d(tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
-
-
-def span(tensor: torch.Tensor) -> tuple[int, int]:
-    """The first row that this rank holds, and the one after its last. The last ranks may hold none."""
-    start, stop = 0, tensor.shape[0] if tensor.ndim else 1
-    if isinstance(tensor, DTensor):
-        for axis, placement in enumerate(tensor.placements):
-            if placement == Shard(0):
-                each = -(-(stop - start) // tensor.device_mesh.size(axis))
-                start = min(start + each * tensor.device_mesh.get_local_rank(axis), stop)
-                stop = min(start + each, stop)
-            elif not placement.is_replicate():
-                raise NotImplementedError(f"only tensors sharded by rows are supported, not {placement}")
-    return start, stop
-
-
-def replica(tensor: torch.Tensor) -> tuple[int, int]:
-    """Which of the ranks that hold the same rows this one is, and how many they are."""
-    if not isinstance(tensor, DTensor):
-        return ranks.rank(), ranks.world_size()
-    index, count = 0, 1
-    for axis, placement in enumerate(tensor.placements):
-        if placement.is_replicate():
-            size = tensor.device_mesh.size(axis)
-            index, count = index * size + tensor.device_mesh.get_local_rank(axis), count * size
-    return index, count
 
 
 def send(rows: torch.Tensor, to: int) -> None:
@@ -85,7 +61,7 @@ def receive(shape: tuple[int, ...], dtype: torch.dtype, sender: int) -> torch.Te
 def lend_to_main(tensors: Mapping[str, torch.Tensor], work: Callable[[dict[str, Stored]], T]) -> T:
     """Run `work` on rank 0, where it can read any rows of `tensors` while the other ranks serve them."""
     shards = list(distinct(tensors).values())
-    spans = ranks.gather([span(shard) if replica(shard)[0] == 0 else (0, 0) for shard in shards])
+    regions = ranks.gather([Region.of(shard) for shard in shards])
     if ranks.rank() != 0:
         while (request := receive((3,), torch.int64, 0).tolist())[0] != _DONE:
             index, start, stop = request
@@ -94,25 +70,25 @@ def lend_to_main(tensors: Mapping[str, torch.Tensor], work: Callable[[dict[str, 
                 send(local(shards[index])[start:stop], 0)
 
     def tell_all(word: int) -> None:
-        for other in range(1, len(spans)):
+        for other in range(1, len(regions)):
             send(torch.tensor([word, 0, 0]), other)
 
     told = time.monotonic()
 
-    def piece(index: int, owner: int, count: int) -> Stored:
-        shard = shards[index]
+    def shard_of(owner: int, index: int) -> Stored:
+        shard, shape = shards[index], regions[owner][index].shape
         if owner == 0:
-            return held(local(shard) if shard.ndim else shard)
+            return held(local(shard) if shard.ndim else local(shard)[0])
 
         def read(start: int, stop: int) -> torch.Tensor:
             send(torch.tensor([index, start, stop]), owner)
-            return receive((stop - start, *shard.shape[1:]), shard.dtype, owner)
+            return receive((stop - start, *shape[1:]), shard.dtype, owner)
 
-        return Stored((count, *shard.shape[1:]), shard.dtype, read)
+        return Stored(shape, shard.dtype, read)
 
     def whole(index: int) -> Stored:
-        owned = [(owner, *theirs[index]) for owner, theirs in enumerate(spans)]
-        stored = joined([(a, piece(index, owner, b - a)) for owner, a, b in owned if b > a or owner == 0])
+        owners = [(owner, theirs[index]) for owner, theirs in enumerate(regions) if theirs[index].replica == 0]
+        stored = joined([(corner(at), shard_of(o, index).box(own)) for o, each in owners for at, own in each.boxes()])
 
         def read(start: int, stop: int) -> torch.Tensor:
             nonlocal told

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from ..runtime import activity
 from ..runtime.errors import UserError
+from ..runtime.region import Box, Region
 
 BLOCK_BYTES = 32 * 2**20
 
@@ -61,10 +62,27 @@ class Stored:
     def meta(self) -> torch.Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
-    def blocks(self) -> Iterator[torch.Tensor]:
-        step = max(1, BLOCK_BYTES * self.rows // max(self.nbytes, 1))
-        for start in range(0, self.rows, step):
-            yield self.read(start, min(start + step, self.rows))
+    def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[torch.Tensor]:
+        step, stop = max(1, BLOCK_BYTES * self.rows // max(self.nbytes, 1)), self.rows if stop is None else stop
+        for top in range(start, stop, step):
+            yield self.read(top, min(top + step, stop))
+
+    def box(self, box: Box) -> "Stored":
+        shape, top = tuple(side.stop - side.start for side in box), box[0].start
+
+        def read(start: int, stop: int) -> torch.Tensor:
+            if shape[1:] == self.shape[1:]:
+                return self.read(top + start, top + stop)
+            return torch.cat([rows[:, *box[1:]].clone() for rows in self.blocks(top + start, top + stop)])
+
+        return Stored(shape, self.dtype, read) if self.shape else self
+
+    def part(self, region: Region) -> torch.Tensor:
+        """The local tensor of the rank that holds `region`."""
+        boxes = [(corner(own), self.box(whole)) for whole, own in region.boxes()]
+        if not math.prod(region.shape):
+            return torch.empty(region.shape, dtype=self.dtype, device="cpu")
+        return joined(boxes).read(0, region.shape[0])
 
     def to(self, dtype: torch.dtype | None) -> "Stored":
         """In another floating-point type. Integers stay as they are."""
@@ -78,24 +96,29 @@ def held(tensor: torch.Tensor) -> Stored:
     return Stored(tuple(tensor.shape), tensor.dtype, lambda start, stop: rows[start:stop].cpu())
 
 
-def joined(pieces: Sequence[tuple[int, Stored]]) -> Stored:
-    """One tensor from pieces, each given with its first row."""
-    pieces = sorted(pieces, key=lambda piece: piece[0])
-    first = pieces[0][1]
-    if len(pieces) == 1:
+def corner(box: Box) -> tuple[int, ...]:
+    return tuple(side.start for side in box)
+
+
+def joined(boxes: Sequence[tuple[Sequence[int], Stored]]) -> Stored:
+    """One tensor from boxes that fill it, each given with the index of its first element."""
+    first = boxes[0][1]
+    if len(boxes) == 1:
         return first
+    shape = tuple(max(at[dim] + box.shape[dim] for at, box in boxes) for dim in range(len(first.shape)))
 
     def read(start: int, stop: int) -> torch.Tensor:
-        parts = [
-            piece.read(max(start - at, 0), min(stop - at, piece.rows))
-            for at, piece in pieces
-            if at < stop and start < at + piece.rows
-        ]
-        if not parts:
-            return torch.empty(0, *first.shape[1:], dtype=first.dtype)
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        rows = torch.empty(stop - start, *shape[1:], dtype=first.dtype, device="cpu")
+        for (top, *rest), box in boxes:
+            if (low := max(start, top)) < (high := min(stop, top + box.rows)):
+                values = box.read(low - top, high - top)
+                if values.shape == rows.shape:
+                    return values
+                sides = (slice(at, at + size) for at, size in zip(rest, box.shape[1:], strict=True))
+                rows[low - start : high - start, *sides] = values
+        return rows
 
-    return Stored((sum(piece.rows for _, piece in pieces), *first.shape[1:]), first.dtype, read)
+    return Stored(shape, first.dtype, read)
 
 
 def computed(
