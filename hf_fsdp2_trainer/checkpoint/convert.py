@@ -3,6 +3,7 @@
 import json
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from ..models.source import Source
 from ..recipe.model_config import ModelConfig
 from ..runtime.errors import UserError
 from ..weights import model_files as small
-from ..weights.exporter import holds_model, was_exported, write_adapter, write_model
+from ..weights.exporter import Destination, holds_model, was_exported, write_adapter, write_model
 from ..weights.keys import Conversion
 from ..weights.load import Targets, adapter_tensors, open_adapter
 from ..weights.merge import merged_tensors
@@ -42,7 +43,7 @@ def export_folder(source: Path, out: Path, *, merge: bool, dtype: torch.dtype | 
     if RunFolder(out).is_ours():
         raise UserError(f"{out} is a run's output folder, and the export would replace its result. Name a new one.")
     if (source / ADAPTER_CONFIG).is_file():
-        return _from_adapter(source, out, merge, dtype)
+        return _from_adapter(source, Destination(out, dtype), merge)
     if not source.is_dir():
         raise UserError(f"there is no folder {source}.")
     if not (source / MANIFEST).exists() and not source.name.startswith("checkpoint-"):
@@ -51,48 +52,48 @@ def export_folder(source: Path, out: Path, *, merge: bool, dtype: torch.dtype | 
         raise UserError(f"{source} is neither a checkpoint nor an adapter.{hint}")
     checkpoint = Checkpoint(source)
     checkpoint.verify()
-    return _from_checkpoint(checkpoint, out, merge, dtype)
+    return _from_checkpoint(checkpoint, Destination(out, dtype), merge)
 
 
-def _from_checkpoint(checkpoint: Checkpoint, out: Path, merge: bool, dtype: torch.dtype | None) -> str:
+def _from_checkpoint(checkpoint: Checkpoint, to: Destination, merge: bool) -> str:
     saved, files = checkpoint.tensors(WEIGHTS), checkpoint.model_files()
     origin, keys = checkpoint.run["model"], checkpoint.run["adapter_keys"]
     if merge and keys is None:
         raise UserError(f"--merge: {checkpoint.folder} is not from a LoRA run, so there is nothing to merge.")
     if keys is not None and not merge:
         base = origin["name"] and Source(origin["name"], origin["revision"], Path())
-        write_adapter(out, {key: saved[name] for key, name in keys.items()}, files, base, dtype)
+        write_adapter(to, {key: saved[name] for key, name in keys.items()}, files, base)
         return "adapter"
 
     model = _empty_model(files.get(CONFIG))
     complete = checkpoint.run["has_all_weights"]
     if model is None and (merge or not complete):
         raise UserError(_no_class(checkpoint.folder))
-    base = _local_base(origin) if complete else _base(origin["name"], origin["revision"], out)
+    base = _local_base(origin) if complete else _base(origin["name"], origin["revision"], to.folder)
     if base and origin["fingerprint"] not in (None, fingerprint(weights_at_hand(base))):
         if not complete:
             raise UserError(f"the weights of {base.name} have changed since {checkpoint.folder} was written.")
         base = None
     if origin["name"] and not weights_at_hand(base):
-        dtype = dtype or small.declared_dtype(files.get(CONFIG))  # the config is the base model's
+        to = replace(to, dtype=to.dtype or small.declared_dtype(files.get(CONFIG)))  # the config is the base model's
     if merge:
         model = _with_adapter(model, json.loads(files.pop(ADAPTER_CONFIG)))
-        _write_merged(out, model, saved, files, base, dtype)
+        _write_merged(to, model, saved, files, base)
         return "merged model"
-    write_model(out, model, saved if model is None else _filled(model, saved, base), files, base, dtype)
+    write_model(to, model, saved if model is None else _filled(model, saved, base), files, base)
     return "model"
 
 
-def _from_adapter(folder: Path, out: Path, merge: bool, dtype: torch.dtype | None) -> str:
+def _from_adapter(folder: Path, to: Destination, merge: bool) -> str:
     adapter, files = open_adapter(folder), small.read_files(folder, (*small.PATTERNS, ADAPTER_CONFIG))
     if not merge:
-        write_adapter(out, adapter, files, None, dtype)
+        write_adapter(to, adapter, files, None)
         return "adapter"
     try:
         settings = json.loads(files.pop(ADAPTER_CONFIG))
     except ValueError as error:
         raise UserError(f"{folder / ADAPTER_CONFIG} is not JSON: {error}") from None
-    base = _base(settings.get("base_model_name_or_path"), settings.get("revision"), out)
+    base = _base(settings.get("base_model_name_or_path"), settings.get("revision"), to.folder)
     files = small.overlaid(small.read_files(base.folder), files)
     head = _HEADS.get(settings.get("task_type"))
     model = _empty_model(files[CONFIG], head and f"AutoModelFor{head}", **_resized(adapter, head))
@@ -100,7 +101,7 @@ def _from_adapter(folder: Path, out: Path, merge: bool, dtype: torch.dtype | Non
         raise UserError(_no_class(folder))
     files[CONFIG] = small.config_file(model, files[CONFIG])
     model = _with_adapter(model, settings)
-    _write_merged(out, model, adapter_tensors(model, adapter, str(folder)), files, base, dtype)
+    _write_merged(to, model, adapter_tensors(model, adapter, str(folder)), files, base)
     return "merged model"
 
 
@@ -187,14 +188,7 @@ def _filled(model: Any, saved: Mapping[str, Stored], base: Source | None) -> dic
     return {name: found[id(tensor)] for name, tensor in state.items()} | extra
 
 
-def _write_merged(
-    out: Path,
-    model: Any,
-    saved: Mapping[str, Stored],
-    files: Files,
-    base: Source | None,
-    dtype: torch.dtype | None,
-) -> None:
+def _write_merged(to: Destination, model: Any, saved: Mapping[str, Stored], files: Files, base: Source | None) -> None:
     state = model_tensors(model)
     if unknown := saved.keys() - state.keys():
         raise UserError(f"{min(unknown)} has no place in the model that the config describes.")
@@ -209,4 +203,4 @@ def _write_merged(
         # modules_to_save has trained one of the pair apart from the other.
         plain.config.tie_word_embeddings = plain.config.get_text_config().tie_word_embeddings = False
         files = files | {CONFIG: small.config_file(model, files[CONFIG])}
-    write_model(out, model, tensors, files, base, dtype)
+    write_model(to, model, tensors, files, base)

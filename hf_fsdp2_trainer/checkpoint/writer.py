@@ -4,6 +4,7 @@ The planner and the writer are ours. The stock ones use pickle, or copy a rank's
 more, and neither computes checksums.
 """
 
+import contextlib
 import errno
 import json
 import math
@@ -86,8 +87,10 @@ class _Storage(dcp.StorageWriter):
     A file holds one box of each tensor, so a rank whose region is several boxes writes several files.
     """
 
-    def __init__(self, folder: Path, files: Callable[[], Files], commit: Callable[[], None]) -> None:
-        self.folder, self.files, self.commit = folder, files, commit
+    def __init__(
+        self, folder: Path, files: Callable[[], Files], commit: Callable[[], None], guard: Callable[[], None]
+    ) -> None:
+        self.folder, self.files, self.commit, self.guard = folder, files, commit, guard
 
     def reset(self, checkpoint_id: Any = None) -> None:
         pass
@@ -97,6 +100,7 @@ class _Storage(dcp.StorageWriter):
         return True
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        self.guard()
         if is_coordinator:
             shutil.rmtree(self.folder, ignore_errors=True)
             self.folder.mkdir(parents=True)
@@ -108,6 +112,7 @@ class _Storage(dcp.StorageWriter):
         return plans
 
     def write_data(self, plan: dcp.SavePlan, planner: Any) -> Future:
+        self.guard()
         written = []
         for number in sorted({0, *(item.index.index or 0 for item in plan.items)}):
             name = f"shard-{ranks.rank():05}{f'-{number}' if number else ''}.safetensors"
@@ -120,6 +125,7 @@ class _Storage(dcp.StorageWriter):
         return done
 
     def finish(self, metadata: dcp.Metadata, results: list[list[Any]]) -> None:
+        self.guard()
         files = dict(entry for theirs in results for entry in theirs)
         files |= {name: write_file(self.folder / name, [text]) for name, text in self.files().items()}
         write_file(self.folder / MANIFEST, [to_json({"format_version": FORMAT_VERSION, "files": files})])
@@ -166,13 +172,18 @@ class CheckpointWriter:
         commit: Callable[[], None],
         *,
         copy: bool,
+        guard: Callable[[], None] = lambda: None,
     ) -> None:
-        """Write to `folder`, then `commit` on rank 0. Without `copy`, `wait` before the next step."""
+        """Write to `folder`, then `commit` on rank 0. Without `copy`, `wait` before the next step.
+
+        `guard` raises a `Failure` once the folder is no longer this job's to touch.
+        """
         assert self._thread is None
         if copy:
             for piece in pieces.values():
                 piece.values = piece.values.to("cpu", copy=True)
-        self._thread = threading.Thread(target=self._write, args=(pieces, _Storage(folder, files, commit)), daemon=True)
+        storage = _Storage(folder, files, commit, guard)
+        self._thread = threading.Thread(target=self._write, args=(pieces, storage), daemon=True)
         self._thread.start()
 
     def _write(self, pieces: dict[str, Piece], writer: _Storage) -> None:
@@ -186,7 +197,9 @@ class CheckpointWriter:
             for piece in pieces.values():
                 del piece.values  # at once, whoever still refers to the pieces
         if self._problem and ranks.rank() == 0:
-            shutil.rmtree(writer.folder, ignore_errors=True)
+            with contextlib.suppress(Failure):
+                writer.guard()
+                shutil.rmtree(writer.folder, ignore_errors=True)
 
     @property
     def failed(self) -> bool:

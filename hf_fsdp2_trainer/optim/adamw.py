@@ -145,9 +145,7 @@ def _row_runs(region: Region, shape: torch.Size) -> Iterable[range]:
         if parts == 1:
             runs = [range(run.start * size, run.stop * size) for run in runs]
         else:
-            runs = [
-                range(at * size + own.start, at * size + own.stop) for run in runs for at in run for own in inner
-            ]
+            runs = [range(at * size + own.start, at * size + own.stop) for run in runs for at in run for own in inner]
     return runs
 
 

@@ -21,7 +21,6 @@ from ..weights.shards import model_tensors
 from . import oom
 from .activation_offload import offloading
 from .blocks import Stack
-from .fsdp import reshard
 from .layout import Layout
 from .model_hooks import ModelHooks
 from .parking import refuse_if_parked
@@ -65,13 +64,13 @@ class ShardedModel:
             elif from_files and not skip:
                 lora.start_magnitudes(self.model)
 
-    def save(self, folder: str | os.PathLike[str], processor: Any = None) -> None:
-        """Write a Hugging Face folder. Every rank takes part."""
+    def save(self, folder: str | os.PathLike[str], processor: Any = None, **options: Any) -> None:
+        """Write a Hugging Face folder. Every rank takes part. `options` are those of `save_result`."""
         ranks.expect_everyone("Saving the model")
         refuse_if_parked(self.model)
         self.load()
-        reshard(self.model)
-        save_result(self.model, os.fspath(folder), source=self.source, processor=processor, dtype=self.result_dtype)
+        options = {"source": self.source, "processor": processor, "dtype": self.result_dtype} | options
+        save_result(self.model, os.fspath(folder), **options)
 
     @functools.cached_property
     def language_blocks(self) -> list[Any]:

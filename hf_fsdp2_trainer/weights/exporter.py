@@ -1,8 +1,10 @@
 """Write a Hugging Face folder: a whole model, or a PEFT adapter. Rank 0 holds a block of rows at a time."""
 
+import contextlib
 import shutil
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +35,18 @@ _OVERRIDING = (
 )
 
 
+@dataclass(frozen=True)
+class Destination:
+    """Where an export goes, and in what form."""
+
+    folder: Path
+    dtype: torch.dtype | None = None
+    """None is what the source's files have."""
+    file_bytes: int | None = None
+    guard: Callable[[], None] = lambda: None
+    """Raises a `Failure` once the folder is no longer this job's to touch."""
+
+
 def holds_model(folder: Path) -> bool:
     return any(next(folder.glob(pattern), None) for pattern in _WEIGHTS)
 
@@ -58,9 +72,10 @@ def save_result(
     *,
     source: Source | None,
     processor: Any = None,
-    dtype: torch.dtype | None = None,
+    **form: Any,
 ) -> None:
-    """Export a sharded model. Collective, but only rank 0 has to see `out`."""
+    """Export a sharded model. Collective, but only rank 0 has to see `out`. `form` is that of a `Destination`."""
+    to = Destination(Path(out), **form)
 
     def write(tensors: dict[str, Stored]) -> None:
         files = small.model_files(model, source, processor)
@@ -68,10 +83,10 @@ def save_result(
             # A script that keeps its tokenizer from the trainer has saved it here itself.
             files = {name: text for name, text in files.items() if name not in small.processor_files(files)}
         if unwrap(model) is model:
-            write_model(Path(out), model, tensors, files, source, dtype)
+            write_model(to, model, tensors, files, source)
         else:
             adapter = {key: tensors[name] for key, name in saved_adapter_keys(model, source).items()}
-            write_adapter(Path(out), adapter, files, source, dtype)
+            write_adapter(to, adapter, files, source)
 
     lend_to_main(model_tensors(model), write)
 
@@ -95,9 +110,8 @@ def saved_adapter_keys(model: Any, source: Source | None) -> dict[str, str]:
     return keys
 
 
-def write_adapter(
-    out: Path, tensors: Mapping[str, Stored], files: Files, source: Source | None, dtype: torch.dtype | None
-) -> None:
+def write_adapter(to: Destination, tensors: Mapping[str, Stored], files: Files, source: Source | None) -> None:
+    out = to.folder
     # With a config.json beside it, transformers would look for the base model's weights here too.
     files = {name: text for name, text in files.items() if name != CONFIG}
     if source:
@@ -106,12 +120,7 @@ def write_adapter(
     # An older result goes, but not the adapter's own base model, nor a model of someone else's.
     spare = (source and source.folder.resolve() == out.resolve()) or not was_exported(out)
     stale = (ADAPTER_CONFIG, "adapter_model.*") if spare else _stale(out, files)
-    _publish(
-        out,
-        {"adapter_model.safetensors": {key: each.to(dtype) for key, each in tensors.items()}},
-        files,
-        stale,
-    )
+    _publish(to, {"adapter_model.safetensors": {key: each.to(to.dtype) for key, each in tensors.items()}}, files, stale)
 
 
 def _stale(out: Path, files: Files) -> tuple[str, ...]:
@@ -122,15 +131,10 @@ def _stale(out: Path, files: Files) -> tuple[str, ...]:
 
 
 def write_model(
-    out: Path,
-    model: nn.Module | None,
-    tensors: Mapping[str, Stored],
-    files: Files,
-    source: Source | None,
-    dtype: torch.dtype | None,
+    to: Destination, model: nn.Module | None, tensors: Mapping[str, Stored], files: Files, source: Source | None
 ) -> None:
     """`tensors` has the model's plain names. With no `model`, they are written as they are."""
-    original = weights_at_hand(source)
+    out, dtype, original = to.folder, to.dtype, weights_at_hand(source)
     original_config = small.read_files(source.folder, (CONFIG,)).get(CONFIG) if source else None
     usual = dtype or _commonest(original) or small.declared_dtype(original_config)
     # Under another head or with other layers, the source's keys are no guide.
@@ -148,16 +152,16 @@ def write_model(
     if CONFIG in files and written and (written != _commonest(original) or files[CONFIG] != original_config):
         files = files | {CONFIG: small.with_dtype(files[CONFIG], written)}
 
-    parts = _split(on_disk)
+    parts = _split(on_disk, to.file_bytes or FILE_BYTES)
     if len(parts) == 1:
-        _publish(out, {"model.safetensors": parts[0]}, files, _stale(out, files))
+        _publish(to, {"model.safetensors": parts[0]}, files, _stale(out, files))
         return
     named = {f"model-{index:05}-of-{len(parts):05}.safetensors": part for index, part in enumerate(parts, 1)}
     index = {
         "metadata": {"total_size": sum(tensor.nbytes for tensor in on_disk.values())},
         "weight_map": {key: name for name, part in named.items() for key in part},
     }
-    _publish(out, named, files | {"model.safetensors.index.json": small.to_json(index)}, _stale(out, files))
+    _publish(to, named, files | {"model.safetensors.index.json": small.to_json(index)}, _stale(out, files))
 
 
 def _commonest(tensors: Mapping[str, Stored]) -> torch.dtype | None:
@@ -168,11 +172,11 @@ def _commonest(tensors: Mapping[str, Stored]) -> torch.dtype | None:
     return sizes.most_common(1)[0][0] if sizes else None
 
 
-def _split(tensors: Mapping[str, Stored]) -> list[dict[str, Stored]]:
+def _split(tensors: Mapping[str, Stored], file_bytes: int) -> list[dict[str, Stored]]:
     parts: list[dict[str, Stored]] = [{}]
     size = 0
     for key, tensor in tensors.items():
-        if parts[-1] and size + tensor.nbytes > FILE_BYTES:
+        if parts[-1] and size + tensor.nbytes > file_bytes:
             parts.append({})
             size = 0
         parts[-1][key] = tensor
@@ -180,21 +184,27 @@ def _split(tensors: Mapping[str, Stored]) -> list[dict[str, Stored]]:
     return parts
 
 
-def _publish(out: Path, weights: Mapping[str, Mapping[str, Stored]], files: Files, stale: tuple[str, ...]) -> None:
+def _publish(
+    to: Destination, weights: Mapping[str, Mapping[str, Stored]], files: Files, stale: tuple[str, ...]
+) -> None:
     """Write everything aside, then move it in.
 
     The config goes away first and comes back last, so a kill leaves the old model, the new one, or a folder
     that does not load. It never leaves a mixture that loads.
     """
+    out = to.folder
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file, so the model can't be written there. Name a folder.")
     staging = out / _STAGING
+    to.guard()
     shutil.rmtree(staging, ignore_errors=True)
     try:
         for name, tensors in weights.items():
             write_safetensors(staging / name, tensors, _MARK)
+            to.guard()
         for name, text in files.items():
             write_file(staging / name, [text])
+            to.guard()
         configs = (CONFIG, ADAPTER_CONFIG)
         for pattern in stale:
             for path in out.glob(pattern):
@@ -206,4 +216,6 @@ def _publish(out: Path, weights: Mapping[str, Mapping[str, Stored]], files: File
     except OSError as error:
         raise Failure(f"the model can't be written to {out}: {error.strerror or error}.") from None
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        with contextlib.suppress(Failure):
+            to.guard()
+            shutil.rmtree(staging, ignore_errors=True)

@@ -1,5 +1,6 @@
 """Tensors that are read and written a few rows at a time, so that none has to be whole in memory."""
 
+import errno
 import json
 import math
 import os
@@ -236,5 +237,8 @@ def flush_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts can't
+            raise
     finally:
         os.close(descriptor)

@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig
 from torch import nn
-from torchao.quantization import to_nf4
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_fsdp2_trainer import ShardingConfig, shard_model
@@ -23,6 +22,7 @@ def round_trip(weight, dtype=torch.float32):
 
 
 def test_the_format_is_torchaos_without_its_second_quantisation():
+    to_nf4 = pytest.importorskip("torchao.quantization").to_nf4
     weight = torch.randn(128, 256, generator=torch.Generator().manual_seed(0)).bfloat16().float()
     theirs = to_nf4(weight)
     torch.testing.assert_close(nf4.levels(), theirs.nf4, atol=1e-4, rtol=0)

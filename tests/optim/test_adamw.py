@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
-from torchao.optim import AdamW8bit
 
 from hf_fsdp2_trainer import optim
 from hf_fsdp2_trainer.optim import LeanAdamW, rounding
@@ -53,11 +52,12 @@ def test_in_fp32_it_is_adamw(shape):
 
 
 def test_eight_bit_states_follow_adamw_at_least_as_closely_as_torchaos():
+    torchao = pytest.importorskip("torchao.optim")
     weight = start((64, 300))
     ours, optimizer = train(weight, lambda params: LeanAdamW(params, eight_bit=True), 200)
     exact, _ = train(weight, lambda params: torch.optim.AdamW(params, weight_decay=0), 200)
     with torch.compiler.set_stance("force_eager"):
-        theirs, _ = train(weight, lambda params: AdamW8bit(params, weight_decay=0), 200)
+        theirs, _ = train(weight, lambda params: torchao.AdamW8bit(params, weight_decay=0), 200)
     assert (ours - exact).norm() < min((theirs - exact).norm(), 0.1 * (exact - weight).norm())
     assert sum(tensor.nbytes for tensor in optimizer.state[ours].values()) < 2.1 * ours.numel()
 
