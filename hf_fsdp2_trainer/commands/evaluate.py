@@ -32,7 +32,9 @@ def run(recipe: Recipe, json: bool = False) -> int:
         raise UserError(f"{recipe.path}: there is nothing to evaluate on. Set data.eval.")
     training = recipe.training_values()
     device = devices.start("cpu" if training.get("use_cpu") else None, training.get("ddp_timeout", 1800))
-    source, tokenizer, codec, prepared = read_inputs(recipe, training, need_train=False)
+    source, tokenizer, codec, prepared = read_inputs(
+        recipe, training.get("seed", 42), training.get("data_seed"), need_train=False
+    )
     for note in prepared.notes:
         console.say(note)
     assert prepared.eval is not None

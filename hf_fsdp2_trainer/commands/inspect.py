@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 from rich.text import Text
+from transformers import TrainingArguments
 
 from ..data.batch.schedule import Schedule, batch_size_of
 from ..data.cache.preparation import Prepared
@@ -19,6 +20,7 @@ from ..recipe.data_config import DataConfig
 from ..recipe.loading import Recipe
 from ..runtime import console
 from .prepare import read_inputs
+from .rehearsal import check_model_and_data, checked_arguments
 
 _SHOWN = 3
 _LONGEST_RUN = 4000
@@ -26,8 +28,8 @@ _BINS = 10
 
 
 def run(recipe: Recipe, *, limit: int | None = None, json: bool = False) -> int:
-    training = recipe.training_values()
-    _, tokenizer, _, prepared = read_inputs(recipe, training, tolerant=True)
+    args = checked_arguments(recipe)
+    source, tokenizer, _, prepared = read_inputs(recipe, args.seed, args.data_seed, tolerant=True)
     reports = [report for own in prepared.reports.values() for report in own]
     for report in reports:
         if report.fails_as_a_whole():
@@ -42,7 +44,7 @@ def run(recipe: Recipe, *, limit: int | None = None, json: bool = False) -> int:
     else:
         page = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         _show_examples(page, examples, tokenizer, _SHOWN if limit is None else limit)
-        for line in itertools.chain(_summary(prepared, recipe.data, training), notes):
+        for line in itertools.chain(_summary(prepared, recipe.data, args), notes):
             page.print(_safe(line))
         if bad := sum(report.tally.bad for report in reports):
             page.print(f"\n{count(bad, 'bad row')}:", style="bold")
@@ -50,7 +52,7 @@ def run(recipe: Recipe, *, limit: int | None = None, json: bool = False) -> int:
                 page.print(_safe(line))
     for report in reports:
         report.check(recipe.data)
-    prepared.check_lengths(recipe.data)
+    check_model_and_data(recipe, args, source, prepared)
     if json:
         for index in range(len(examples))[:limit]:
             print(json_text.dumps(_record(examples.row(index), examples[index])))
@@ -114,7 +116,7 @@ def _decoded(ids: list[int], tokenizer: Any, added: dict[int, Any]) -> str:
     return f"{text[:half]} (... {len(text) - 2 * half:,} more characters ...) {text[-half:]}"
 
 
-def _summary(prepared: Prepared, data: DataConfig, training: dict[str, Any]) -> list[str]:
+def _summary(prepared: Prepared, data: DataConfig, args: TrainingArguments) -> list[str]:
     lines = []
     for report in itertools.chain(*prepared.reports.values()):
         formats = report.with_prefix("format:")
@@ -128,19 +130,17 @@ def _summary(prepared: Prepared, data: DataConfig, training: dict[str, Any]) -> 
                 f"{labels:,} labelled ({labels / tokens:.0%})"
             )
     if prepared.train is not None and len(prepared.train):
-        lines += [_steps(prepared.train, data, training), "", *_histogram(prepared.train.lengths), ""]
+        lines += [_steps(prepared.train, data, args), "", *_histogram(prepared.train.lengths), ""]
     facts = [report.tally.facts for report in itertools.chain(*prepared.reports.values())]
     if not any(own["cut"] or own["cut to nothing"] for own in facts):
         lines.append(f"data.max_length={data.max_length} cuts nothing.")
     return lines
 
 
-def _steps(examples: StoredExamples, data: DataConfig, training: dict[str, Any]) -> str:
+def _steps(examples: StoredExamples, data: DataConfig, args: TrainingArguments) -> str:
     size = batch_size_of(data, examples.lengths)
-    in_epoch = len(Schedule(len(examples), size, None, bool(training.get("dataloader_drop_last"))))
-    total = training.get("max_steps") or -1
-    if total <= 0:
-        total = math.ceil(training.get("num_train_epochs", 1) * in_epoch)
+    in_epoch = len(Schedule(len(examples), size, None, args.dataloader_drop_last))
+    total = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * in_epoch)
     return f"Steps: {total:,} of {count(size, 'example')} each; an epoch has {in_epoch:,}"
 
 

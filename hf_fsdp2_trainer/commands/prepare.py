@@ -10,6 +10,8 @@ from ..models.families import make_codec
 from ..models.source import Source
 from ..recipe.loading import Recipe
 from ..runtime import console
+from ..weights.pretrained import fetch_weights
+from .rehearsal import check_model_and_data, checked_arguments
 
 
 class Inputs(NamedTuple):
@@ -21,21 +23,22 @@ class Inputs(NamedTuple):
     prepared: Prepared
 
 
-def read_inputs(recipe: Recipe, training: dict[str, Any], *, need_train: bool = True, tolerant: bool = False) -> Inputs:
+def read_inputs(
+    recipe: Recipe, seed: int, data_seed: int | None, *, need_train: bool = True, tolerant: bool = False
+) -> Inputs:
     source = locate(recipe.model)
     processor = load_processor(source, recipe.model)
     codec = make_codec(load_config(source), processor, recipe.data)
-    seed = training.get("seed", 42) if training.get("data_seed") is None else training["data_seed"]
+    seed = seed if data_seed is None else data_seed
     prepared = prepare_data(recipe.data, processor, codec=codec, seed=seed, need_train=need_train, tolerant=tolerant)
     return Inputs(source, tokenizer_of(processor), codec, prepared)
 
 
 def run(recipe: Recipe) -> int:
-    from ..weights.pretrained import fetch_weights
-
+    args = checked_arguments(recipe)
     # First: a fault in the data should not wait for the weights.
-    source, _, _, prepared = read_inputs(recipe, recipe.training_values())
-    prepared.check_lengths(recipe.data)
+    source, _, _, prepared = read_inputs(recipe, args.seed, args.data_seed)
+    check_model_and_data(recipe, args, source, prepared)
     for side, examples in (("Training", prepared.train), ("Evaluation", prepared.eval)):
         if examples is not None:
             console.say(f"{side}: {count(len(examples), 'example')}, {int(examples.lengths.sum()):,} tokens")

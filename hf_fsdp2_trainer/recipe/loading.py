@@ -93,8 +93,11 @@ class Recipe:
         values["use_cpu"] = values.get("use_cpu") or devices.device_type() == "cpu"
         if "WORLD_SIZE" in os.environ and not values.get("ddp_backend"):
             devices.start("cpu" if values["use_cpu"] else None, values.get("ddp_timeout", 1800))
+        return self.arguments_as(TrainingArguments, values)
+
+    def arguments_as(self, kind: "type[TrainingArguments]", values: dict[str, Any]) -> "TrainingArguments":
         try:
-            return TrainingArguments(**values)
+            return kind(**values)
         except (TypeError, ValueError) as error:
             raise UserError(f"{self.path}: training: {error}") from None
 

@@ -26,7 +26,7 @@ from .bad_rows import too_many_bad
 from .encode import RowEncoder, RowFindings, template_of
 from .store import ExampleBlock
 
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 """Raise it whenever the same rows and settings give other examples, notes or files."""
 BATCH_ROWS = 256
 _BATCH_BYTES = 2**20

@@ -29,6 +29,8 @@ INDEX = np.dtype(
         ("file", "<i4"),
         ("position", "<i8"),
         ("digest", "<u8"),
+        ("highest_token", "<i4"),
+        ("highest_label", "<i4"),
     ]
 )
 ARRAYS: dict[str, Any] = {"index": INDEX, "ids": np.dtype("<i4"), "learned": np.uint8, "extras": np.uint8}
@@ -39,28 +41,29 @@ class ExampleBlock:
     """Some examples as they are written, with offsets that count from the block's start."""
 
     entries: list[tuple[int, ...]] = field(default_factory=list)
-    ids: list[int] = field(default_factory=list)
+    ids: bytearray = field(default_factory=bytearray)
     learned: bytearray = field(default_factory=bytearray)
     extras: bytearray = field(default_factory=bytearray)
 
     def add(self, example: "EncodedExample", row: int, file: int, position: int, root: Path) -> None:
         extra = _pack(example, root) if example.media or example.question else b""
-        digest = xxhash.xxh3_64(np.array(example.ids, "<i4").tobytes() + example.learned)
+        ids = np.array(example.ids, ARRAYS["ids"])
+        digest = xxhash.xxh3_64(ids.tobytes() + example.learned)
         for media in example.media:
             for source in media.files:
                 digest.update(source if isinstance(source, bytes) else _sample_of(source))
         counts = len(example.ids), example.learned.count(1), example.patches
-        self.entries.append(
-            (len(self.ids), *counts, len(self.extras), len(extra), row, file, position, digest.intdigest())
-        )
-        self.ids += example.ids
+        place = len(self.extras), len(extra), row, file, position
+        highest = ids.max(), ids[np.frombuffer(example.learned, bool)].max()
+        self.entries.append((len(self.learned), *counts, *place, digest.intdigest(), *highest))
+        self.ids += ids.tobytes()
         self.learned += example.learned
         self.extras += extra
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {
             "index": np.array(self.entries, INDEX),
-            "ids": np.array(self.ids, ARRAYS["ids"]),
+            "ids": np.frombuffer(self.ids, ARRAYS["ids"]),
             "learned": np.frombuffer(self.learned, np.uint8),
             "extras": np.frombuffer(self.extras, np.uint8),
         }
@@ -163,6 +166,14 @@ class StoredExamples:
     @functools.cached_property
     def patches(self) -> np.ndarray:
         return self._column("patches")
+
+    @property
+    def highest_tokens(self) -> np.ndarray:
+        return self._column("highest_token")
+
+    @property
+    def highest_labels(self) -> np.ndarray:
+        return self._column("highest_label")
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -1,0 +1,66 @@
+"""Training's own checks, with no GPU and no weights, so that `inspect` and `prepare` refuse what it would."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import TrainingArguments
+
+from .. import optim
+from ..data.cache.preparation import Prepared
+from ..models.build import load_config
+from ..models.limits import check_examples
+from ..models.source import Source
+from ..parallel.assembly import assemble
+from ..parallel.layout import Layout
+from ..planning.fakes import fake_ranks, fake_tensors
+from ..recipe.loading import Recipe
+from ..runtime import console
+from ..runtime.errors import Failure
+from ..trainer import arguments, preflight
+
+_CPU = torch.device("cpu")
+
+
+class _DevicelessArguments(TrainingArguments):
+    """The real ones would claim a GPU, and join a launcher's process group."""
+
+    device: Any = _CPU
+    n_gpu: Any = 0
+    world_size: Any = property(lambda _: int(os.environ.get("WORLD_SIZE", 1)))
+
+
+def checked_arguments(recipe: Recipe) -> TrainingArguments:
+    """What depends on the machine is left to training, which may run on another."""
+    args = recipe.arguments_as(_DevicelessArguments, recipe.training_values() | {"tf32": None})
+    arguments.check(args, packed=True)
+    optim.check(args, stochastic=recipe.sharding.precision == "bf16")
+    return args
+
+
+def check_model_and_data(recipe: Recipe, args: TrainingArguments, source: Source, prepared: Prepared) -> None:
+    preflight.check_config(load_config(source))
+    prepared.check_lengths(recipe.data)
+    preflight.check_data(recipe.data, args, prepared.train, [prepared.eval] if prepared.eval is not None else [])
+    if (model := _without_weights(recipe, source)) is not None:
+        for examples in filter(None, (prepared.train, prepared.eval)):
+            check_examples(model, examples)
+
+
+def _without_weights(recipe: Recipe, source: Source) -> nn.Module | None:
+    """The model as training assembles it, on fake tensors."""
+    sharding, peft_config = replace(recipe.sharding, compile=False), recipe.peft_config()
+    with fake_ranks(sharding.replicas):
+        layout = Layout.of(_CPU, sharding.replicas)
+        try:
+            with fake_tensors():
+                return assemble(
+                    recipe.model, sharding, layout, peft_config=peft_config, packed=True, source=source
+                ).model
+        except Failure:
+            raise
+        except Exception as error:  # A model's constructor may need values. That says nothing about training.
+            console.warn(f"the model can't be built without its weights, so it is not checked: {error}")
+            return None

@@ -1,0 +1,51 @@
+"""What a model can take in: how many positions, and which tokens."""
+
+import re
+from typing import Any
+
+from torch import nn
+
+from ..data.cache.store import StoredExamples
+from ..runtime.errors import UserError
+from .names import unwrap
+from .parts import part_of_module
+
+_POSITION_TABLE = re.compile(
+    r"(^|\.)(wpe|embed_positions|position_embeddings|positions_embed|pos_encoding)(\.base_layer|\.original_module)?$"
+)
+
+
+def position_limit(model: nn.Module) -> int | None:
+    """The longest sequence, for a model that looks positions up in a table. Most work them out, and have no limit."""
+    plain: Any = unwrap(model)
+    if plain.config.model_type == "mpt":  # Its ALiBi biases are made anew at each pass, for this many positions.
+        return plain.config.max_seq_len
+    tables = {name: len(buffer) for name, buffer in plain.named_buffers() if buffer.ndim == 2}
+    for name, module in plain.named_modules():
+        if isinstance(module, nn.Embedding):  # OPT's and RoBERTa's first rows stand for no position.
+            unused = getattr(module, "offset", 0) if module.padding_idx is None else module.padding_idx + 1
+            tables[name] = module.num_embeddings - unused
+    own = [name for name in tables if _POSITION_TABLE.search(name) and part_of_module(plain, name) != "vision"]
+    return min((tables[name] for name in own), default=None)
+
+
+def check_examples(model: nn.Module, examples: StoredExamples) -> None:
+    """Refuse the first example that would be looked up outside a table. Reads shapes, and no weights."""
+    plain: Any = unwrap(model)
+    if (limit := position_limit(model)) is not None and (over := examples.lengths > limit).any():
+        first = int(over.argmax())
+        raise UserError(
+            f"{examples[first].where}: the example has {examples.lengths[first]:,} tokens, and the model has "
+            f"positions for {limit:,}.\nSet data.max_length={limit} to cut such examples, or shorten them."
+        )
+    for table, what, highest in (
+        (plain.get_input_embeddings(), "embeddings have", examples.highest_tokens),
+        (plain.get_output_embeddings(), "output head has", examples.highest_labels),
+    ):
+        if (weight := getattr(table, "weight", None)) is not None and (over := highest >= len(weight)).any():
+            first = int(over.argmax())
+            raise UserError(
+                f"{examples[first].where}: the example has the token {highest[first]}, and the model's {what} "
+                f"{len(weight):,} rows, counted from 0.\nUse the model's own tokenizer. If you added tokens to it, "
+                "call resize_token_embeddings(len(tokenizer)) on the model and save both."
+            )

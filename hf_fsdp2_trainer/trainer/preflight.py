@@ -1,0 +1,36 @@
+"""What the packed path refuses from its settings and examples alone. `inspect` and `prepare` ask the same."""
+
+from collections.abc import Sequence
+
+from transformers import PreTrainedConfig, TrainingArguments
+
+from ..data.batch.schedule import batch_size_of
+from ..data.types import Examples
+from ..recipe.data_config import DataConfig
+from ..runtime.errors import UserError
+
+
+def check_config(config: PreTrainedConfig) -> None:
+    if getattr(config.get_text_config(), "output_router_logits", False):
+        raise UserError(
+            "The model's output_router_logits adds a balancing loss that would depend on how examples are "
+            "packed.\nSet it to false in the model's config, or pass your own dataset and collator."
+        )
+
+
+def check_data(config: DataConfig, args: TrainingArguments, train: Examples | None, evals: Sequence[Examples]) -> None:
+    if not evals and (config.eval_generations or args.eval_strategy != "no" or args.eval_on_start):
+        raise UserError(
+            "An evaluation is asked for (data.eval_generations, training.eval_strategy or "
+            "training.eval_on_start), but there is nothing to evaluate on. Set data.eval."
+        )
+    if args.save_strategy == "best" and args.metric_for_best_model is None:
+        raise UserError("training.save_strategy=best needs a metric. Set training.metric_for_best_model=loss.")
+    for examples in evals if config.eval_generations else ():
+        if not any(map(examples.prompt, range(len(examples)))):
+            raise UserError("data.eval_generations needs rows with a prompt and an answer, and data.eval has none.")
+    if train is not None and args.dataloader_drop_last and len(train) < (size := batch_size_of(config, train.lengths)):
+        raise UserError(
+            f"training.dataloader_drop_last leaves no step: there are {len(train)} examples and "
+            f"{size} in a batch. Lower data.batch_size."
+        )
