@@ -52,7 +52,7 @@ class BareLoop(transformers.TrainerCallback):
 
     def on_step_end(self, *args, **kwargs):
         trainer, start = self.trainer, self.now()
-        loss = trainer.tuned.runner.train(next(self.steps))
+        loss = trainer._feed.runner.train(next(self.steps))["loss"]
         norm, loss = gradients.norm_and_loss(trainer.model, trainer.sharded.layout, loss)
         gradients.clip(trainer.model, norm, trainer.args.max_grad_norm)
         self.optimizer.step()

@@ -130,7 +130,7 @@ class Race:
             tokens = max(self.options.micro_batch_tokens)
             trainer = contestants.our_trainer(self.case, tokens, contestants.Clock(), _load_late=True)
             steps = list(trainer.get_train_dataloader())[1:]
-            return sum(step.tokens for step in steps), sum(map(trainer.tuned.flops, steps))
+            return sum(step.tokens for step in steps), sum(map(trainer._feed.flops_of, steps))
 
         return self.remembered(["counts"], lambda: on_ranks(self.options, work)[0])
 

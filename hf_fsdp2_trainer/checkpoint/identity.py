@@ -6,6 +6,8 @@ the user names the checkpoint. Only keys that both sides have are compared, so l
 
 import contextlib
 import json
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -13,9 +15,14 @@ import torch
 import xxhash
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
+from transformers import TrainingArguments
 
+from ..data.types import Examples
 from ..models.names import unwrap
 from ..models.source import Source
+from ..parallel.sharded_model import ShardedModel
+from ..recipe.data_config import DataConfig
+from ..recipe.model_config import Part
 from ..runtime.errors import UserError
 from ..weights.keys import plain_view
 from ..weights.model_files import CONFIG, read_files
@@ -87,20 +94,33 @@ def describe_trained(model: Any) -> dict[str, Any]:
     return settings | {"the trained weights (model.freeze)": f"{len(shapes)} tensors, hash {_digest(shapes)}"}
 
 
-def describe_tuned_data(tuned: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+def describe_run(
+    sharded: ShardedModel,
+    args: TrainingArguments,
+    data: dict[str, Any],
+    schedule: dict[str, Any],
+    hints: dict[str, Any],
+) -> Run:
+    model = describe_config(sharded.source) | describe_trained(sharded.model)
+    fixed = model | data | {"training.seed": args.seed, "training.data_seed": args.data_seed}
+    origin = describe_model(sharded.model, sharded.source)
+    return as_json({"model": origin, "fixed": fixed, "adjustable": schedule, "hints": hints})
+
+
+def describe_examples(examples: Examples, batch_size: int, config: DataConfig) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings, and hints that may explain a difference in the data."""
     settings = {
-        "data.train": f"{len(tuned.train)} examples, hash {tuned.train.fingerprint}",
-        "data.batch_size": tuned.batch_size,
-        "data.shuffle": tuned.config.shuffle,
+        "data.train": f"{len(examples)} examples, hash {examples.fingerprint}",
+        "data.batch_size": batch_size,
+        "data.shuffle": config.shuffle,
     }
-    return settings, {f"data.{key}": getattr(tuned.config, key) for key in _TOKENISING}
+    return settings, {f"data.{key}": getattr(config, key) for key in _TOKENISING}
 
 
-def describe_dataset(dataset: Any, args: Any) -> dict[str, Any]:
+def describe_dataset(dataset: Any, args: TrainingArguments, data_size: int) -> dict[str, Any]:
     """A user's own dataset. Rows are sampled only where reading one runs none of their code."""
     settings: dict[str, Any] = {
-        _BATCH: args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size,
+        _BATCH: args.per_device_train_batch_size * args.gradient_accumulation_steps * data_size,
         "training.dataloader_drop_last": args.dataloader_drop_last,
         "training.train_sampling_strategy": getattr(args, "train_sampling_strategy", None),
     }
@@ -112,7 +132,9 @@ def describe_dataset(dataset: Any, args: Any) -> dict[str, Any]:
     return settings
 
 
-def describe_schedule(args: Any, optimizer: torch.optim.Optimizer | None, scheduler: Any) -> dict[str, Any]:
+def describe_schedule(
+    args: TrainingArguments, optimizer: torch.optim.Optimizer | None, scheduler: Any, rates: Mapping[Part, float]
+) -> dict[str, Any]:
     """`optimizer` and `scheduler` are the user's own, or None."""
     settings = {f"training.{key}": getattr(args, key, None) for key in _ADJUSTABLE}
     if args.max_steps <= 0:
@@ -127,7 +149,7 @@ def describe_schedule(args: Any, optimizer: torch.optim.Optimizer | None, schedu
         ]
     if scheduler is not None:
         settings["the scheduler"] = type(scheduler).__name__
-    return settings
+    return settings | {"model.learning_rates": dict(rates)}
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
@@ -172,7 +194,16 @@ def is_same(old: Run, new: Run) -> bool:
     return not fixed_differences(old, new) and not differences(old["adjustable"], new["adjustable"])
 
 
-def refuse_other_run(old: Run, new: Run, where: Any, args: Any, *, checkpoint: Any, named: bool = False) -> None:
+def refuse_other_run(
+    old: Run,
+    new: Run,
+    where: Path,
+    args: TrainingArguments,
+    data_size: int,
+    *,
+    checkpoint: Path | None,
+    named: bool = False,
+) -> None:
     """`where` holds the run `old`. `checkpoint` is the one that the user could name, if there is one."""
     fixed = fixed_differences(old, new)
     adjustable = [] if named else differences(old["adjustable"], new["adjustable"])
@@ -183,15 +214,15 @@ def refuse_other_run(old: Run, new: Run, where: Any, args: Any, *, checkpoint: A
         remedy += f"\nTo go on with the new values, set training.resume_from_checkpoint={checkpoint}."
     batch = old["fixed"].get(_BATCH)
     if batch and batch != new["fixed"].get(_BATCH, batch):
-        remedy = f"{_batch_remedy(batch, args)}\n{remedy}"
+        remedy = f"{_batch_remedy(batch, args, data_size)}\n{remedy}"
     listed = "".join(f"\n  {line}" for line in fixed + adjustable)
     raise UserError(f"{where} is from a different run:{listed}\n{remedy}")
 
 
-def _batch_remedy(batch: int, args: Any) -> str:
-    each, left = divmod(batch, args.world_size)
+def _batch_remedy(batch: int, args: TrainingArguments, data_size: int) -> str:
+    each, left = divmod(batch, data_size)
     if left:
-        return f"{args.world_size} ranks can't share a batch of {batch}: use a number of ranks that divides it."
+        return f"{data_size} ranks can't share a batch of {batch}: use a number of ranks that divides it."
     size = max(size for size in range(1, args.per_device_train_batch_size + 1) if each % size == 0)
     also = f" with per_device_train_batch_size={size}" * (size != args.per_device_train_batch_size)
-    return f"On {args.world_size} ranks, gradient_accumulation_steps={each // size}{also} restores the batch."
+    return f"On {data_size} ranks, gradient_accumulation_steps={each // size}{also} restores the batch."

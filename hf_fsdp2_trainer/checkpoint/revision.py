@@ -3,7 +3,8 @@
 import contextlib
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+
+from transformers import TrainingArguments
 
 from ..recipe.model_config import ModelConfig
 from ..runtime import ranks
@@ -12,7 +13,7 @@ from .folder import RunFolder
 from .format import Checkpoint
 
 
-def at_runs_revision(model: ModelConfig, args: Any) -> ModelConfig:
+def at_runs_revision(model: ModelConfig, args: TrainingArguments) -> ModelConfig:
     """Otherwise any commit to the model's repository, even to its README, would end the run. Collective."""
     if model.revision is not None:
         return model
@@ -23,7 +24,7 @@ def at_runs_revision(model: ModelConfig, args: Any) -> ModelConfig:
     return replace(model, revision=revision)
 
 
-def _recorded(name: str, args: Any) -> str | None:
+def _recorded(name: str, args: TrainingArguments) -> str | None:
     if Path(name).expanduser().is_dir():
         return None
     folder, named = RunFolder(args.output_dir), args.resume_from_checkpoint

@@ -1,13 +1,16 @@
 """Uploads during training, for `push_to_hub`."""
 
 from pathlib import Path
-from typing import Any
 
-from transformers import utils
+from transformers import TrainingArguments, utils
 from transformers.utils import PushInProgress
 
 
-def upload(repo: str, args: Any, checkpoint: Path, step: int) -> PushInProgress:
+def should_upload(args: TrainingArguments, running: PushInProgress | None) -> bool:
+    return args.hub_strategy != "end" and (args.hub_always_push or running is None or running.is_done())
+
+
+def upload(repo: str, args: TrainingArguments, checkpoint: Path, step: int) -> PushInProgress:
     """Start pushing the model in `output_dir` and, if `hub_strategy` says so, the checkpoint."""
     push = utils.hf_api().upload_folder
     common = {"repo_id": repo, "token": args.hub_token, "revision": args.hub_revision, "run_as_future": True}

@@ -19,16 +19,24 @@ _LEAST_REASONING, _MOST_REASONING = 1024, 8192
 
 
 def answer(
-    model: Any, tokenizer: Any, prompts: Sequence[Prompt], codec: MediaCodec | None, max_new_tokens: int
+    model: Any,
+    tokenizer: Any,
+    prompts: Sequence[Prompt],
+    codec: MediaCodec | None,
+    max_new_tokens: int,
+    data_rank: int | None = None,
+    data_size: int | None = None,
 ) -> list[str]:
     """The answers, in order, on every rank. The ranks share the work."""
+    if data_rank is None or data_size is None:
+        data_rank, data_size = ranks.rank(), ranks.world_size()
     size = 1 if codec is not None else _BATCH_TOKENS // max((len(p.input_ids) for p in prompts), default=1)
     size = max(1, min(size, _BATCH_SIZE))
-    per_round = size * ranks.world_size()
+    per_round = size * data_size
     answers: dict[int, str] = {}
     with evaluating(model):
         for start in range(0, len(prompts), per_round):
-            mine = range(start + ranks.rank(), min(start + per_round, len(prompts)), ranks.world_size())
+            mine = range(start + data_rank, min(start + per_round, len(prompts)), data_size)
             batch = [prompts[index] for index in mine or [start]]  # a rank with no prompt must still take part
             texts = _generate(model, tokenizer, batch, codec, max_new_tokens if mine else 1)
             answers.update(zip(mine, texts, strict=False))

@@ -87,7 +87,7 @@ def _remedies(
     adapters = getattr(model, "peft_config", {}).values()
     lora = bool(adapters)
     can_pack = lora and not any(getattr(adapter, "use_dora", False) for adapter in adapters)
-    eight_bit = getattr(getattr(optimizer, "optimizer", optimizer), "eight_bit", False)
+    eight_bit = getattr(optimizer, "eight_bit", False)
     long = data.max_length if data else 0
     changes = "changes the numbers: "
     remedies = [

@@ -20,6 +20,7 @@ from ..parallel.assembly import assemble
 from ..parallel.layout import Layout
 from ..parallel.sharded_model import ShardedModel
 from ..runtime.errors import Failure, UserError
+from ..step.objective import CrossEntropy
 from ..step.runner import StepRunner
 from ..weights.load import assign
 from ..weights.shards import model_tensors
@@ -89,11 +90,11 @@ def _record(job: Job, sharded: ShardedModel, repeats: dict[str, int], gpu: bool)
     copies = dict.fromkeys(model.parameters(), 1)
     copies |= {weight: count for block, count in stand_ins.items() for weight in block.parameters()}
     trained = [weight for weight in copies if weight.requires_grad]
-    runner = StepRunner(sharded, flash=gpu)
+    runner = StepRunner(sharded, CrossEntropy(), flash=gpu)
     batch = _heaviest_batch(job, packed=not runner.why_not_packed)
     optimizer = _optimizer(job, sharded, trained, gpu)
 
-    head = getattr(runner.loss.head, "weight", None)
+    head = getattr(runner.head.module, "weight", None)
     recorder = Recorder(gpu=gpu, cpu_offload=sharded.sharding.cpu_offload, head_shape=getattr(head, "shape", None))
     for weight, count in copies.items():
         recorder.hold(weight, WEIGHTS, count, shard=True)
@@ -108,7 +109,7 @@ def _record(job: Job, sharded: ShardedModel, repeats: dict[str, int], gpu: bool)
     tokens = sum(batch.lengths)
     with recorder:
         _load_largest(recorder, copies)
-        loss = runner.train(Step([batch, second], 2, 2 * tokens, 2 * tokens))
+        loss = runner.train(Step([batch, second], 2, 2 * tokens, 2 * tokens))["loss"]
         recorder.begin(Span("update", repeats=_count(copies, trained) / sum(w.numel() for w in trained)))
         norm, _ = gradients.norm_and_loss(model, sharded.layout, loss)
         if job.args.max_grad_norm:

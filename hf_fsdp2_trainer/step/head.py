@@ -104,7 +104,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total[rows] += left[rows] @ right
 
 
-class CausalLoss:
+class ChunkedHead:
     """Runs a causal model and returns its summed loss, with no `[tokens, vocabulary]` tensor.
 
     The loss is taken in hooks on the head, where FSDP has its weight gathered, and leaves both the head and
@@ -114,12 +114,12 @@ class CausalLoss:
     def __init__(self, model: nn.Module) -> None:
         plain: Any = unwrap(model)
         self.model = model
-        self.head = plain.get_output_embeddings()
+        self.module = plain.get_output_embeddings()
         self.finish = _Finish.of(plain.config.get_text_config())
-        self.chunked = self.head is not None
+        self.chunked = self.module is not None
         """False takes the loss from the model's own logits."""
 
-    def __call__(self, inputs: Mapping[str, Any], positions: Tensor, targets: Tensor) -> Tensor:
+    def cross_entropy(self, inputs: Mapping[str, Any], positions: Tensor, targets: Tensor) -> Tensor:
         if not self.chunked:
             logits = self.model(**inputs).logits.flatten(0, 1)
             return cross_entropy(logits[positions].float(), targets, reduction="sum")
@@ -134,30 +134,30 @@ class CausalLoss:
             return no_logits.detach(), found["loss"]
 
         with ExitStack() as hooks:
-            hooks.enter_context(self.head.register_forward_pre_hook(starve_head))
-            hooks.enter_context(self.head.register_forward_hook(take_loss, prepend=True))
-            hooks.enter_context(self.head.register_forward_hook(lambda _, __, output: output[0]))
+            hooks.enter_context(self.module.register_forward_pre_hook(starve_head))
+            hooks.enter_context(self.module.register_forward_hook(take_loss, prepend=True))
+            hooks.enter_context(self.module.register_forward_hook(lambda _, __, output: output[0]))
             hooks.enter_context(self.model.register_forward_hook(lambda *_: found.pop("loss"), prepend=True))
             return self.model(**inputs)
 
     def _of_hidden(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        if type(self.head).forward is not nn.Linear.forward:  # an adapter on the head, for one
+        if type(self.module).forward is not nn.Linear.forward:  # an adapter on the head, for one
             chunks = zip(hidden.split(CHUNK_TOKENS), targets.split(CHUNK_TOKENS), strict=True)
             return torch.stack([checkpoint(self._of_any_head, *c, use_reentrant=False) for c in chunks]).sum()
         kind = hidden.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self.head.weight.dtype
-        tensors = [t if t is None else t.to(dtype) for t in (hidden, self.head.weight, self.head.bias)]
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self.module.weight.dtype
+        tensors = [t if t is None else t.to(dtype) for t in (hidden, self.module.weight, self.module.bias)]
         return _LinearLoss.apply(*tensors, targets, self.finish, torch.is_grad_enabled())
 
     def _of_any_head(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return cross_entropy(self.finish(self.head.forward(hidden)).float(), targets, reduction="sum")
+        return cross_entropy(self.finish(self.module.forward(hidden)).float(), targets, reduction="sum")
 
     def probe(self, device: torch.device) -> bool:
         """Feed known logits through the model's own ending, on every rank, and compare it with ours.
 
         Turns `chunked` off if the logits differ. Returns whether the model's own loss is ours too.
         """
-        if self.head is None:
+        if self.module is None:
             return False
         ids = torch.tensor([[1, 2]], device=device)
         known: list[Tensor] = []
@@ -167,7 +167,7 @@ class CausalLoss:
             known.append(ramp.to(logits.dtype).expand_as(logits))
             return known[-1].clone()
 
-        with self.head.register_forward_hook(substitute, prepend=True), evaluating(self.model):
+        with self.module.register_forward_hook(substitute, prepend=True), evaluating(self.model):
             output = self.model(input_ids=ids, labels=ids)
         ours = self.finish(known[0]).float() if len(known) == 1 else None
         theirs = output.logits.float()

@@ -215,3 +215,14 @@ def overridden(args: TrainingArguments, **values: Any) -> Iterator[None]:
         yield
     finally:
         vars(args).update(before)
+
+
+@contextmanager
+def hidden_from_stock(args: TrainingArguments, model: Any) -> Iterator[None]:
+    """The stock constructor would shard, compile, and turn off `use_cache` in the config that is saved."""
+    config = getattr(getattr(model, "config", None), "__dict__", {})
+    own = {key: value for key, value in config.items() if key == "use_cache"}
+    with overridden(args, fsdp=None, fsdp_plugin_args=None, torch_compile_backend="no"):
+        yield
+    config.pop("use_cache", None)
+    config.update(own)

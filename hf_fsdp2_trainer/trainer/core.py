@@ -1,41 +1,54 @@
-"""`FSDP2Trainer`: what happens in which order. The work is in the bases and the parts."""
+"""`FSDP2Trainer`: where it steps into the stock loop, in the order in which that loop runs.
 
-import dataclasses
+The work is done by the objects that it owns: a `Layout`, a `Feed`, an `Objective` and a `Checkpointer`. None of
+them holds the trainer. docs/architecture.md has the map.
+"""
+
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import datasets
 import torch
+import transformers
+from peft import PeftConfig
+from torch import Tensor, nn
 from transformers import PrinterCallback, TrainingArguments, set_seed
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
+from transformers.trainer_utils import EvalLoopOutput
 
-from ..checkpoint.revision import at_runs_revision
-from ..models.build import load_config
-from ..models.hub import locate
-from ..models.names import unwrap
-from ..parallel import oom, parking
-from ..parallel.assembly import assemble
-from ..parallel.fsdp import units
+from .. import optim
+from ..checkpoint import identity
+from ..checkpoint.checkpointer import Checkpointer
+from ..checkpoint.snapshot import Snapshot
+from ..checkpoint.start import may_resume
+from ..checkpoint.upload import should_upload, upload
+from ..parallel import gradients, oom, parking
+from ..parallel.fsdp import reshard
 from ..parallel.layout import Layout
 from ..recipe.data_config import DataConfig
 from ..recipe.loading import Recipe, load_recipe
-from ..recipe.model_config import ModelConfig
 from ..recipe.sharding_config import ShardingConfig
-from ..runtime import cache_pytree, devices, ranks
+from ..runtime import activity, cache_pytree, devices, ranks
 from ..runtime.errors import UserError
-from . import arguments, summary
-from .checkpointing import Checkpointing
+from ..step.objective import CrossEntropy, Objective
+from . import arguments, optimizer_setup, summary
+from .collated_feed import CollatedFeed, collated_loader
 from .display import Profile, ProgressBar
-from .logs import Logging
+from .feed import Feed, LossSetup, Stock
+from .gradient_check import checked_norm
 from .meter import Meter
-from .optimizing import Optimizing, follow_shards
-from .tuned import Tuned, processor_for
-from .tuned_path import TunedPath
+from .metrics_file import MetricsFile
+from .model_factory import ModelFactory
+from .packed_data import PackedData
+from .packed_feed import PackedFeed, check_packable
 
 
-class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
+class FSDP2Trainer(transformers.Trainer):
     """`transformers.Trainer`, with the model sharded by FSDP2. Build it and call it on every rank.
 
     It takes the stock arguments, and `model` may also be a name, a folder or a `ModelConfig`.
@@ -47,6 +60,15 @@ class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
         save_every_minutes: Checkpoints by the clock, as well as by `args.save_strategy`.
         profile: Write a trace of three steps to `output_dir`.
     """
+
+    # The stock constructor sets these.
+    model: Any
+    optimizer: Any
+    train_dataset: Any
+    eval_dataset: Any
+    control: Any
+    gather_function: Any
+    push_in_progress: Any
 
     def __init__(
         self,
@@ -66,71 +88,57 @@ class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
         *,
         data: DataConfig | None = None,
         sharding: ShardingConfig | None = None,
-        peft_config: Any = None,
+        peft_config: PeftConfig | None = None,
         save_every_minutes: float | None = None,
         profile: bool = False,
         _recipe: Recipe | None = None,
         _load_late: bool = False,
     ) -> None:
-        # Everything that can be refused is refused before a weight is read.
+        # 1. Refuse what can be refused without the other ranks.
         arguments.check_launcher()
         self.args = args = args or TrainingArguments("tmp_trainer")
-        arguments.check(args, packed=data is not None)
-        sharding, stock_numbers = arguments.sharding_for(args, sharding, packed=data is not None)
-        self._check_optimizer(sharding, own=optimizers[0] is not None or optimizer_cls_and_kwargs is not None)
+        self.compute_loss_func, self.model_init, self._recipe = compute_loss_func, model_init, _recipe
+        packed, own_optimizer = data is not None, optimizers[0] is not None
+        arguments.check(args, packed=packed)
+        sharding, stock_compute = arguments.sharding_for(args, sharding, packed=packed)
+        own = own_optimizer or optimizer_cls_and_kwargs is not None
+        optimizer_setup.check_optimizer(args, stochastic=sharding.precision == "bf16", own=own)
         if (model is None) == (model_init is None):
             raise UserError("Pass either model or model_init.")
-        self.compute_loss_func, self.model_init, self._recipe = compute_loss_func, model_init, _recipe
-        if data is not None:
-            self._check_tuned(data_collator, compute_metrics or preprocess_logits_for_metrics)
-        device = devices.start(args.device.type, args.ddp_timeout)
-        layout = Layout.of(device, sharding.replicas)
+        if packed:
+            metrics = compute_metrics or preprocess_logits_for_metrics
+            check_packable(own_loss=self._has_own_loss(), collator=data_collator, metrics=metrics)
+
+        # 2. Join them.
+        self._layout = Layout.of(devices.start(args.device.type, args.ddp_timeout), sharding.replicas)
         arguments.agree_on_output_dir(args)
+        self._checkpointer = Checkpointer(args, self._layout, save_every_minutes)
+        self._factory = ModelFactory(sharding, stock_compute, self._layout, peft_config, packed)
+        self._meter, self._metrics_file = Meter(self._layout), MetricsFile()
 
+        # 3. Read the data before any weight, so that a bad row is found in seconds.
         set_seed(args.seed)
-        if model_init is not None:
-            model = super().call_model_init()
-        if isinstance(model, str | os.PathLike):
-            model = ModelConfig(os.fspath(model))
-        source = locate(at_runs_revision(model, args)) if isinstance(model, ModelConfig) else None
-        self._learning_rates = model.learning_rates if source else {}
-        self.tuned = None
+        model, source = self._factory.find(super().call_model_init() if model is None else model, args)
+        self._objective: Objective = CrossEntropy()
+        self._feed: Feed = CollatedFeed(self._meter)
+        self._data = data
         if data is not None:
-            processing_class = processor_for(model, source, processing_class)
-            config = load_config(source) if source else unwrap(model).config
-            self.tuned = Tuned(data, args, config, processing_class, train_dataset, eval_dataset)
-            train_dataset, eval_dataset = self.tuned.train, self.tuned.eval
-        elif source and model.chat_template:
-            raise UserError("model.chat_template is for raw rows. Pass data=DataConfig(), or leave it out.")
+            examples = PackedData(data, args, model, source, processing_class, train_dataset, eval_dataset)
+            train_dataset, eval_dataset, processing_class = examples.train, examples.eval, examples.processor
+            self._feed = PackedFeed(examples, self._objective, self._meter)
 
-        options = {"backend": args.torch_compile_backend, "mode": args.torch_compile_mode}
-        options = {key: value for key, value in options.items() if value}
-        self._assemble = lambda model, source=None: assemble(
-            model,
-            sharding,
-            layout,
-            peft_config=peft_config,
-            packed=data is not None,
-            stock_compute=stock_numbers,
-            compile_options=options,
-            source=source,
-        )
-        self._follows_args = stock_numbers is not None
+        # 4. Shard the model.
         set_seed(args.seed)  # adapters start the same whether or not the data was in the cache
-        self._adopt(self._assemble(model, source))
-        follow_shards(optimizers[0], optimizer_cls_and_kwargs, self.sharded)
-        self.sharded.renamed.clear()  # these hold the whole weights
-        self._check_learning_rates(own_optimizer=optimizers[0] is not None)
+        self.sharded = self._factory.build(model, args, source)
+        self._feed.attach(self.sharded)
+        self._learning_rates = model.learning_rates if source else {}
+        self._user_made = [each is not None for each in optimizers]
+        optimizer_setup.follow_shards(optimizers[0], optimizer_cls_and_kwargs, self.sharded)
+        optimizer_setup.check_rates(self._learning_rates, self.sharded.model, own_optimizer=own_optimizer)
 
-        self.meter = Meter(device)
-        self._displays: list[Any] = [
-            *([ProgressBar()] if self.tuned else []),
-            *([Profile()] if profile else []),
-        ]
-        config = getattr(self.sharded.model, "config", None)
-        own_use_cache = {key: value for key, value in getattr(config, "__dict__", {}).items() if key == "use_cache"}
-        hidden = {"fsdp": None, "fsdp_plugin_args": None, "torch_compile_backend": "no"}
-        with arguments.overridden(args, **hidden):
+        # 5. The stock constructor.
+        self._displays: list[ProgressBar | Profile] = [*[ProgressBar()] * packed, *[Profile()] * profile]
+        with arguments.hidden_from_stock(args, self.sharded.model):
             super().__init__(
                 model=self.sharded.model,
                 args=args,
@@ -140,21 +148,23 @@ class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
                 processing_class=processing_class,
                 compute_loss_func=compute_loss_func,
                 compute_metrics=compute_metrics,
-                callbacks=[*self._displays, *(callbacks or [])],
+                callbacks=[*self._displays, *(callbacks or []), self._metrics_file],
                 optimizers=optimizers,
                 optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
                 preprocess_logits_for_metrics=preprocess_logits_for_metrics,
-                save_every_minutes=save_every_minutes,
             )
-        if config is not None:  # the stock constructor turns it off, also in what is saved
-            vars(config).pop("use_cache", None)
-            vars(config).update(own_use_cache)
         self.model_init = model_init
+        self._eval_dataloaders: dict[str, Any] = {}
         self._validate_args()
-        self._tell_accelerate()
-        if self.tuned is not None:
+        self._factory.introduce(self.sharded.model, self.accelerator)
+        if packed:
             self.remove_callback(PrinterCallback if args.disable_tqdm else DEFAULT_PROGRESS_CALLBACK)
-        if not (_load_late or ranks.on_main(self._may_resume)):  # else the checkpoint may have the weights
+        # On the instance, so that they also go round a subclass's own methods.
+        for name in ("training_step", "compute_loss", "prediction_step"):
+            setattr(self, name, partial(getattr(self, f"_around_{name}"), getattr(self, name)))
+
+        # 6. Read the weights, unless a checkpoint may have them.
+        if not (_load_late or ranks.on_main(lambda: may_resume(args))):
             self._load_weights()
 
     @classmethod
@@ -162,137 +172,373 @@ class FSDP2Trainer(Logging, TunedPath, Optimizing, Checkpointing):
         """`recipe` is a file or a bundled recipe's name. `overrides` are `key=value`, as on the command line."""
         arguments.check_launcher()
         recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe, overrides)
-        peft_config = recipe.peft_config()
         trainer = cls(
             model=recipe.model,
+            peft_config=recipe.peft_config(),
             args=recipe.training_arguments(),
             data=recipe.data,
             sharding=recipe.sharding,
-            peft_config=peft_config,
             save_every_minutes=recipe.save_every_minutes,
             profile=recipe.profile,
             _recipe=recipe,
             **kwargs,
         )
-        assert trainer.tuned is not None and trainer.tuned.train is not None
-        if "dataloader_num_workers" not in recipe.training and trainer.tuned.train.patches.any():
+        if "dataloader_num_workers" not in recipe.training and trainer.train_dataset.patches.any():
             trainer.args.dataloader_num_workers = devices.loader_workers()
         return trainer
+
+    # What a user calls
+
+    def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
+        checkpointing = self.args.activation_checkpointing and self._factory.leaves_checkpointing_to_stock
+        try:
+            with (
+                self._running(),
+                self._holding(trial),
+                self._checkpointer.starting(resume_from_checkpoint) as checkpoint,
+                arguments.overridden(self.args, activation_checkpointing=checkpointing),
+            ):
+                return super().train(checkpoint, trial, *args, **kwargs)
+        finally:
+            self.is_in_train = False
+            for display in self._displays:
+                display.close()
+
+    def run_to_end(self) -> bool:
+        """Train from wherever `output_dir` got to, and write the result. False if that was done already."""
+        with self._holding():
+            if not self._checkpointer.has_work_left():
+                return False
+            self.train()
+            with self._checkpointer.writing_result():
+                self.save_model()
+        return True
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._running(everyone="evaluate()"):
+            return super().evaluate(*args, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        with self._running(everyone="predict()"):
+            return super().predict(*args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Write a Hugging Face folder, or a PEFT adapter. Call it on every rank."""
+        with self._running(), self._checkpointer.watchdog.watching(lambda: "while writing the model"):
+            processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
+            self.sharded.save(output_dir or self.args.output_dir, processor)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def offload(self, to: str | os.PathLike[str] = "cpu") -> parking.Parked:
         """Park the shards and the optimizer's state in host memory or in a folder, until `restore()`."""
         self._load_weights()
-        return parking.offload(self.model, self.optimizer, to=to)
+        return parking.offload(self.model, self._plain_optimizer, to=to)
 
     def close(self) -> None:
         """Free the model's shards, the optimizer and the loaders. The process group stays, for the next trainer."""
         if self.model is None:
             return
         self.sharded.weights_in_hand = None
-        parking.discard(self.model, self.optimizer)
+        parking.discard(self.model, self._plain_optimizer)
         self.accelerator.free_memory()
         handler = self.callback_handler
         handler.model = handler.optimizer = handler.lr_scheduler = handler.train_dataloader = None
         handler.eval_dataloader = self.model = self.model_wrapped = self.optimizer = self.lr_scheduler = None
-        self.train_dataset = self.eval_dataset = self.tuned = self._step = self._causal_loss = None
+        self.train_dataset = self.eval_dataset = None
         self._eval_dataloaders.clear()
-        del self.sharded
+        del self.sharded, self._feed
         devices.release_memory()
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        stock_recomputes = self._follows_args and self.sharded.sharding.activation_checkpointing == "none"
-        recompute = self.args.activation_checkpointing and stock_recomputes
-        try:
-            with self._running(), arguments.overridden(self.args, activation_checkpointing=recompute):
-                return super().train(*args, **kwargs)
-        finally:
-            for display in self._displays:
-                display.close()
+    # Before the first step
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        with self._running():
-            self._begin_evaluation("evaluate()")
-            return super().evaluate(*args, **kwargs)
-
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
-        with self._running():
-            self._begin_evaluation("predict()")
-            return super().predict(*args, **kwargs)
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Write a Hugging Face folder, or a PEFT adapter. Call it on every rank."""
-        with self._running(), self._watchdog.watching(lambda: "while writing the model"):
-            processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
-            self.sharded.save(output_dir or self.args.output_dir, processor)
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
-
-    def call_model_init(self, trial: Any = None) -> Any:
+    def call_model_init(self, trial: Any = None) -> nn.Module:
         model = super().call_model_init(trial)
-        parking.discard(self.model, self.optimizer)
-        self._adopt(self._assemble(model))
+        parking.discard(self.model, self._plain_optimizer)
+        self.sharded = self._factory.build(model, self.args)
         self.sharded.renamed.clear()
-        self._causal_loss = None
-        self._tell_accelerate()
+        self._feed.attach(self.sharded)
+        self._factory.introduce(self.sharded.model, self.accelerator)
         return self.sharded.model
 
-    def _move_model_to_device(self, model: Any, device: torch.device) -> None:
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """The shards are where they belong, which with CPU offload is not the device."""
 
-    def _adopt(self, sharded: Any) -> None:
-        self.sharded, self._probed = sharded, False
-        sharded.layout.set_timeout(self.args.ddp_timeout)
-        if self.args.ddp_find_unused_parameters:
-            if not hasattr(sharded.model, "set_reduce_scatter_unused_params"):
-                raise UserError("ddp_find_unused_parameters needs a newer torch under FSDP2. Upgrade, or leave it out.")
-            for unit in units(sharded.model):
-                unit.set_reduce_scatter_unused_params(True, recurse=False)
-        if self.tuned is not None:
-            self.tuned.attach(sharded)
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        self._checkpointer.load_weights(resume_from_checkpoint, self.sharded)
 
-    def _tell_accelerate(self) -> None:
-        """Have it add autocast where the stock Trainer would, and never wrap or move the model."""
-        if self._follows_args:
-            self.accelerator.prepare_model(self.sharded.model, device_placement=False, evaluation_mode=True)
-        self.sharded.model._is_accelerate_prepared = True
+    def get_train_dataloader(self) -> Any:
+        return self._feed.train_loader(super().get_train_dataloader, self.args)
 
-    def _may_resume(self) -> bool:
-        return bool(self.args.resume_from_checkpoint) or any(Path(self.args.output_dir).glob("checkpoint-*"))
+    def _get_dataloader(
+        self,
+        dataset: Any,
+        description: str,
+        batch_size: int,
+        sampler_fn: Callable[[Any], Any] | None = None,
+        is_training: bool = False,
+        dataloader_key: str | None = None,
+    ) -> Any:
+        """Where the stock `get_*_dataloader` end, and so only for a user's own dataset."""
+        collate = self.data_collator
+        if isinstance(dataset, datasets.Dataset):
+            dataset = self._remove_unused_columns(dataset, description=description)
+        else:
+            collate = self._get_collator_with_removed_columns(collate, description=description)
+        loader = collated_loader(
+            dataset, sampler_fn, collate, batch_size, self.args, self._layout, training=is_training
+        )
+        if dataloader_key is not None and self.args.dataloader_persistent_workers:
+            self._eval_dataloaders[dataloader_key] = loader
+        return loader
 
-    def _load_weights(self) -> None:
-        self.sharded.load()
-        if self.tuned is not None and not self._probed:
-            self._probed = True
-            with oom.explained(self._out_of_memory):
-                self.tuned.runner.loss.probe(self.sharded.layout.device)
+    def get_total_train_batch_size(self, args: TrainingArguments) -> int:
+        return self._feed.batch_size(partial(super().get_total_train_batch_size, args))
 
-    def _begin_evaluation(self, action: str) -> None:
-        ranks.expect_everyone(action)
-        self._load_weights()
-
-    @contextmanager
-    def _running(self) -> Iterator[None]:
-        if self.model is None:
-            raise UserError("This trainer is closed. Build a new one.")
-        parking.refuse_if_parked(self.model)
-        with oom.explained(self._out_of_memory), cache_pytree.sharded_run():
-            yield
-
-    def _out_of_memory(self, error: BaseException) -> str:
-        data = self.tuned.config if self.tuned else None
-        return oom.explain(error, self.sharded.sharding, data, model=self.model, optimizer=self.optimizer)
+    def _init_training_state(self, max_steps: int, steps_per_epoch: int, *args: Any) -> tuple[int, int]:
+        super()._init_training_state(max_steps, steps_per_epoch, *args)
+        self.state.train_batch_size = self._train_batch_size
+        return self._checkpointer.begin(self.state, steps_per_epoch, self.sharded, self.processing_class)
 
     def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
         self._load_weights()
         summary.describe_model(self.sharded)
-        if self.tuned is not None:
-            summary.describe_data(self.tuned, max_steps, ranks.world_size())
+        self._feed.summarise(max_steps)
         if self._recipe is not None:
-            filled = dataclasses.replace(self._recipe, sharding=self.sharded.sharding)
+            filled = replace(self._recipe, sharding=self.sharded.sharding)
             ranks.on_main(lambda: filled.write(Path(self.args.output_dir, "recipe.yaml"), self.args))
+        reshard(self.model)
         prepared = super()._prepare_for_training(max_steps, *args, **kwargs)
-        self.meter.restart()
+        optimizer_setup.check_holds_shards(self.optimizer, self.model)
+        self._meter.restart()
         return prepared
+
+    def get_optimizer_cls_and_kwargs(self, args: Any = None, model: nn.Module | None = None) -> tuple[Any, Any]:
+        if not isinstance(self, FSDP2Trainer):  # called on the class, as the stock static method can be
+            return transformers.Trainer.get_optimizer_cls_and_kwargs(self, args)
+        stochastic = self._factory.sharding.precision == "bf16"
+        return optim.choose(args, self.model if model is None else model, stochastic=stochastic)
+
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        if self.optimizer is None:
+            reshard(self.model)
+            optimizer_setup.set_rates(super().create_optimizer(model), self.model, self._learning_rates)
+        return self.optimizer
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None:
+            self._checkpointer.load_optimizer(checkpoint, self.model, self._plain_optimizer, self.lr_scheduler)
+
+    # An epoch
+
+    def _run_epoch(self, **loop: Any) -> None:
+        with self._checkpointer.epoch(loop["epoch"], loop["train_dataloader"], self.model, self.control) as resumed:
+            if resumed is None or self._catch_up(resumed, loop):
+                super()._run_epoch(**loop)
+
+    def _catch_up(self, saved: dict[str, Any], loop: dict[str, Any]) -> bool:
+        """Go on as the run would have after its save. Returns whether the epoch has steps left."""
+        self._total_loss_scalar -= self._meter.restore(saved, self._tr_loss)
+        self._globalstep_last_logged = saved["last_logged_step"]
+        self.control.should_save, self.control.should_training_stop = False, saved["step"] >= self.state.max_steps
+        ending = saved["position"].get("ending", {})
+        if ending.get("complete"):
+            self._checkpointer.random.restore()
+        if ending:
+            self.control = self.callback_handler.on_epoch_end(self.args, self.state, self.control)
+            rest = (loop[key] for key in ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time"))
+            self._maybe_log_save_evaluate(
+                self._tr_loss, ending["grad_norm"], *rest, learning_rate=ending["learning_rate"]
+            )
+        return not (ending.get("complete") or self.control.should_training_stop)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        ours = hasattr(dataloader, "skipping")
+        return dataloader.skipping(num_batches) if ours else super().get_resumed_dataloader(dataloader, num_batches)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """Called before an epoch's first batch or, in mid-epoch, after the first step's batches."""
+        self._checkpointer.random.restore()
+
+    # A step, 1: fetch its batches. A packed step is one batch, which holds all of this rank's micro-batches.
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        loader, shifts = self.callback_handler.train_dataloader, self._loss_shifts_labels
+        with self._meter.waiting_for_data():
+            return self._feed.fetch(super().get_batch_samples, epoch_iterator, num_batches, loader, shifts=shifts)
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        return super()._get_num_items_in_batch([self._feed.countable(batch) for batch in batch_samples], device)
+
+    # 2: forward and backward. The packed feed runs the objective, and the collated feed comes to `compute_loss`.
+
+    def _around_training_step(self, step: Stock, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
+        with self._feed.running(inputs):
+            loss = step(model, inputs, *args, **kwargs)
+        self._meter.add_loss(loss.detach())
+        return loss
+
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        stock = partial(super().training_step, model, inputs, num_items_in_batch)
+        return self._feed.train(stock, inputs, self.args, self.state.global_step, self.optimizer)
+
+    def _around_compute_loss(
+        self, loss: Stock, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        stock = partial(loss, model, inputs)
+        return self._feed.global_loss(stock, inputs, return_outputs, num_items_in_batch, self._loss_setup())
+
+    def compute_loss(
+        self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        stock = partial(super().compute_loss, model, inputs, return_outputs, num_items_in_batch)
+        return self._feed.loss(stock, inputs, return_outputs, num_items_in_batch, self._loss_setup())
+
+    def floating_point_ops(self, inputs: Any) -> float:
+        return self._feed.flops(partial(super().floating_point_ops, inputs), inputs)
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        if self.args.include_num_input_tokens_seen != "no":
+            self._feed.count_tokens(partial(super()._track_num_input_tokens, inputs), self.state)
+
+    # 3: take the gradient's norm, skip the step if it is not finite, and clip. The stock loop then updates.
+
+    def _clip_grad_norm(self, model: nn.Module) -> Tensor:
+        norm = self._get_grad_norm(model)
+        gradients.clip(model, norm, self.args.max_grad_norm)
+        return norm
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor:
+        if grad_norm is not None:
+            return grad_norm
+        return checked_norm(self.sharded, self._meter, self.state.global_step + 1, self._feed.rows_of_step)
+
+    # 4: agree with the other ranks, then log, evaluate, save and stop, in that order. Also after each epoch.
+
+    def _maybe_log_save_evaluate(self, loss: Tensor, grad_norm: Any, *args: Any, **kwargs: Any) -> None:
+        self._checkpointer.progress.note(self.state.global_step, grad_norm, kwargs.get("learning_rate"))
+        self._checkpointer.agree(self.control, self.model, self._plain_optimizer)
+        if self.control.should_log and self.state.global_step > self._globalstep_last_logged:
+            self._meter.end_line()
+        super()._maybe_log_save_evaluate(loss, grad_norm, *args, **kwargs)
+        if self._checkpointer.save_is_due:  # save_strategy "best" has overruled the clock or a signal
+            self._save_checkpoint(self.model, None)
+            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+        self._checkpointer.stop_if_asked()
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            logs.update(self._meter.take_line())
+        super().log(logs, start_time)
+        if answers := self._feed.take_answers():  # trackers take numbers only
+            self.state.log_history[-1]["eval_generations"] = answers
+        self._metrics_file.add(self.args, self.state, self.state.log_history[-1])
+
+    def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> Any:
+        if skip_scheduler and self.state.global_step:  # eval_on_start, which the run had before it was resumed
+            return {}
+        with self._meter.paused():
+            metrics = super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
+        self.control.should_training_stop = bool(ranks.largest([self.control.should_training_stop])[0])
+        return metrics
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        self.store_flos()
+        loop = self.lr_scheduler, self.state, self.control, self.callback_handler.callbacks
+        now = Snapshot(self._plain_optimizer, *loop, self._tr_loss, self._globalstep_last_logged, self._meter.state())
+        with self._holding(trial):
+            to_push = self._checkpointer.save(now, self.sharded, self.processing_class, training=self.is_in_train)
+        if to_push is not None:
+            self._push_from_checkpoint(str(to_push))
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        """The stock one copies the model out of the checkpoint, which holds shards here."""
+        if ranks.on_main(lambda: should_upload(self.args, self.push_in_progress)):
+            with activity.paused():
+                ranks.on_main(self._finish_current_push)  # it is still reading the files that are replaced next
+            self.save_model(self.args.output_dir, _internal_call=True)
+            if self.is_world_process_zero():
+                self.callback_handler.on_push_begin(self.args, self.state, self.control)
+                self.push_in_progress = upload(
+                    self.hub_model_id, self.args, Path(checkpoint_folder), self.state.global_step
+                )
+
+    # After the last step
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._checkpointer.end(self.state.best_model_checkpoint)
+        return super()._finalize_training(*args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        self._checkpointer.load_best(self.state.best_model_checkpoint, self.sharded)
+
+    # An evaluation
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        rows = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
+        stock = partial(super().get_eval_dataloader, eval_dataset)
+        return self._feed.eval_loader(stock, self.eval_dataset if rows is None else rows, self.args)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        return self._feed.test_loader(partial(super().get_test_dataloader, test_dataset))
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> EvalLoopOutput:
+        self.callback_handler.eval_dataloader = dataloader
+        self.gather_function = self._feed.gatherer(self.gather_function, dataloader, self.args)
+        stock = partial(super().evaluation_loop, dataloader, *args, **kwargs)
+        tell = partial(self.callback_handler.on_prediction_step, self.args, self.state, self.control)
+        prefix = kwargs.get("metric_key_prefix", "eval")
+        return self._feed.evaluate(stock, dataloader, prefix, self.state.global_step, self.optimizer, tell)
+
+    def _around_prediction_step(
+        self, step: Stock, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        loss_only = prediction_loss_only and type(self).prediction_step is transformers.Trainer.prediction_step
+        with self._feed.running(inputs, loss_only=loss_only):
+            return step(model, inputs, prediction_loss_only, *args, **kwargs)
+
+    # Helpers
+
+    @property
+    def _plain_optimizer(self) -> Any:
+        return optim.unwrapped(self.optimizer)
+
+    def _has_own_loss(self) -> bool:
+        return type(self).compute_loss is not FSDP2Trainer.compute_loss or self.compute_loss_func is not None
+
+    def _loss_setup(self) -> LossSetup:
+        causal = self._loss_shifts_labels and self.model_accepts_loss_kwargs
+        return LossSetup(self.args, self._has_own_loss(), self.label_smoother is not None, causal)
+
+    def _load_weights(self) -> None:
+        self.sharded.load()
+        with oom.explained(self._out_of_memory):
+            self._feed.weights_are_loaded()
+
+    def _out_of_memory(self, error: BaseException) -> str:
+        return oom.explain(error, self.sharded.sharding, self._data, model=self.model, optimizer=self._plain_optimizer)
+
+    @contextmanager
+    def _running(self, everyone: str | None = None) -> Iterator[None]:
+        """`everyone` names a call that needs the weights, and that scripts tend to make on rank 0 alone."""
+        if self.model is None:
+            raise UserError("This trainer is closed. Build a new one.")
+        parking.refuse_if_parked(self.model)
+        with oom.explained(self._out_of_memory), cache_pytree.sharded_run():
+            if everyone is not None:
+                ranks.expect_everyone(everyone)
+                self._load_weights()
+            yield
+
+    def _holding(self, trial: Any = None) -> AbstractContextManager[None]:
+        return self._checkpointer.holding(self.args, self._get_output_dir(trial), self._describe_run)
+
+    def _describe_run(self) -> identity.Run:
+        made = (self._plain_optimizer, self.lr_scheduler)
+        optimizer, scheduler = [each if by_user else None for each, by_user in zip(made, self._user_made, strict=True)]
+        data, hints = self._feed.describe(self.train_dataset, self.args)
+        schedule = identity.describe_schedule(self.args, optimizer, scheduler, self._learning_rates)
+        return identity.describe_run(self.sharded, self.args, data | self._objective.settings(), schedule, hints)
 
 
 Trainer = FSDP2Trainer

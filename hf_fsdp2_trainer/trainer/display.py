@@ -1,8 +1,5 @@
-"""What a run shows and logs: `metrics.jsonl`, the progress bar and the profile."""
+"""What a run shows: the progress bar, sample answers and the profile."""
 
-import json
-import math
-import os
 import time
 from pathlib import Path
 from typing import Any
@@ -11,52 +8,8 @@ import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from transformers import TrainerCallback
 
+from ..data.types import Prompt
 from ..runtime import console
-from ..runtime.errors import Failure
-
-METRICS = "metrics.jsonl"
-
-
-def _line(record: dict[str, Any]) -> str:
-    def plain(value: Any) -> Any:
-        return None if isinstance(value, float) and not math.isfinite(value) else value  # JSON has no NaN
-
-    values = {"step": record["step"]} | {key: plain(value) for key, value in record.items()}
-    return json.dumps(values, default=lambda value: getattr(value, "tolist", lambda: str(value))()) + "\n"
-
-
-def _belongs(record: dict[str, Any]) -> bool:
-    return "loss" in record or any(key.startswith("eval_") for key in record)
-
-
-class MetricsFile(TrainerCallback):
-    """One line for each logged step and each evaluation."""
-
-    def __init__(self) -> None:
-        self._before_training: list[dict[str, Any]] = []
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if not state.is_world_process_zero:
-            return
-        # The checkpoint's history is the truth; the file may have lines from after it, or half of one.
-        records = state.log_history if state.global_step else self._before_training
-        path = Path(args.output_dir, METRICS)
-        path.with_suffix(".new").write_text("".join(_line(record) for record in records if _belongs(record)))
-        os.replace(path.with_suffix(".new"), path)
-        self._before_training = []
-
-    def add(self, args: Any, state: Any, record: dict[str, Any]) -> None:
-        if state.is_world_process_zero and _belongs(record):
-            if not state.max_steps:
-                self._before_training.append(record)
-            try:
-                with Path(args.output_dir, METRICS).open("a") as file:
-                    file.write(_line(record))
-            except OSError as error:
-                raise Failure(
-                    f"{args.output_dir}/{METRICS} can't be written: {error.strerror}.\n"
-                    "The checkpoints are whole. Fix that, then run the same command again."
-                ) from None
 
 
 class ProgressBar(TrainerCallback):
@@ -133,3 +86,20 @@ class Profile(TrainerCallback):
             self._profiler.export_chrome_trace(str(self._path))
             self._profiler = None
             console.say(f"The profile is in {self._path}. Open it in Perfetto or chrome://tracing.")
+
+
+def show_answers(prompts: list[Prompt], texts: list[str], step: int) -> list[dict[str, str]]:
+    """Prints them in short, and returns them whole."""
+    console.say(f"Answers at step {step}:", style="bold")
+    for prompt, text in zip(prompts, texts, strict=True):
+        console.say(f"  prompt:   {_brief(prompt.question)}", style="dim")
+        console.say(f"  answer:   {_brief(text)}")
+        console.say(f"  expected: {_brief(prompt.references[0])}", style="dim")
+    return [
+        {"prompt": prompt.question, "answer": text, "reference": prompt.references[0]}
+        for prompt, text in zip(prompts, texts, strict=True)
+    ]
+
+
+def _brief(text: str) -> str:
+    return (text if len(text) <= 400 else f"{text[:400]}...").replace("\n", "\\n")

@@ -2,10 +2,11 @@
 
 import math
 
+from ..data.batch.loader import Steps
 from ..models import nf4
 from ..parallel.sharded_model import ShardedModel
 from ..runtime import console, devices
-from .tuned import Tuned
+from ..step.runner import StepRunner
 
 _LEAST_BUSY = 0.7
 
@@ -29,24 +30,23 @@ def describe_model(sharded: ShardedModel) -> None:
     )
 
 
-def describe_data(tuned: Tuned, steps: int, world_size: int) -> None:
-    assert tuned.train is not None
-    examples, busy = tuned.train, tuned.train_steps.busy_share()
+def describe_data(steps: Steps, count: int, notes: list[str], runner: StepRunner) -> None:
+    examples, busy = steps.examples, steps.busy_share()
     _row(
         "data",
         f"{len(examples):,} examples, {int(examples.lengths.sum()):,} tokens, "
         f"{int(examples.label_counts.sum()):,} of them labelled",
     )
-    _row("steps", f"{steps:,} of {tuned.batch_size:,} examples, which keep the ranks {busy:.0%} busy")
-    for note in tuned.notes:
+    _row("steps", f"{count:,} of {steps.schedule.batch_size:,} examples, which keep the ranks {busy:.0%} busy")
+    for note in notes:
         console.say(note)
-    if tuned.runner.why_not_packed:
-        console.say(f"Examples go through this model one at a time, not packed: {tuned.runner.why_not_packed}.")
-    if not tuned.runner.loss.chunked:
+    if runner.why_not_packed:
+        console.say(f"Examples go through this model one at a time, not packed: {runner.why_not_packed}.")
+    if not runner.head.chunked:
         console.say("The loss is taken from whole logits, not in chunks: this model changes them after its head.")
     if busy < _LEAST_BUSY:
         console.warn(
-            f"the batch keeps {world_size} ranks only {busy:.0%} busy. "
+            f"the batch keeps {steps.data_size} ranks only {busy:.0%} busy. "
             "Raise data.batch_size (or data.batch_tokens), or use fewer ranks."
         )
 

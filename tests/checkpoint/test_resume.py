@@ -94,14 +94,14 @@ def watched(recipe, out, overrides, stop_at):
     trainer, seen = make(recipe, out, *overrides), []
     tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
 
-    def train(step, unwatched=trainer.tuned.runner.train):
+    def train(step, unwatched=trainer._feed.runner.train):
         for batch in step.micro_batches:
             row = batch.inputs["input_ids"][0]
             numbers = re.findall(r"#(\d+)#", tokenizer.decode(row[batch.prefixes.spread] if batch.prefixes else row))
             seen.extend((trainer.state.global_step, int(number)) for number in numbers)
         return unwatched(step)
 
-    trainer.tuned.runner.train = train
+    trainer._feed.runner.train = train
     finish(trainer, stop_at)
     return seen
 
@@ -226,7 +226,7 @@ def drop_in(base, out, *, noisy=False, stream=False, own_optimizer=False, callba
 
     def note(module, inputs):
         numbers = re.findall(r"#(\d+)#", tokenizer.decode(inputs[0].flatten()))
-        if trainer._share is None or trainer._share.mine:  # else it is a stand-in, with no weight
+        if trainer._feed.share is None or trainer._feed.share.mine:  # else it is a stand-in, with no weight
             seen.extend((trainer.state.global_step, int(number)) for number in numbers)
 
     trainer.model.get_input_embeddings().register_forward_pre_hook(note)

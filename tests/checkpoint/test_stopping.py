@@ -65,7 +65,7 @@ def test_a_stall_ends_with_the_steps_number(recipe, tmp_path, capfd):
         trainer = make(recipe, tmp_path)
 
         def hang():
-            trainer._watchdog._limit = 1 + ranks.rank()
+            trainer._checkpointer.watchdog._limit = 1 + ranks.rank()
             trainer.model.register_forward_pre_hook(lambda *_: time.sleep(600 * ranks.rank()))
 
         trainer.add_callback(At(1, hang))
@@ -79,12 +79,12 @@ def test_a_stall_ends_with_the_steps_number(recipe, tmp_path, capfd):
 def test_a_stall_in_the_export_ends_too_but_a_slow_export_does_not(recipe, tmp_path, capfd):
     def work():
         trainer = make(recipe, tmp_path, "sharding.replicas=2")  # rank 1 is never asked for rows
-        trainer._watchdog._limit = 4 + ranks.rank()
+        trainer._checkpointer.watchdog._limit = 4 + ranks.rank()
         plain = stored.as_bytes
         stored.as_bytes = lambda rows: time.sleep(0.3) or plain(rows)
         trainer.save_model()
         print("the slow export is done", flush=True)
-        trainer._watchdog._limit = 1 + ranks.rank()
+        trainer._checkpointer.watchdog._limit = 1 + ranks.rank()
         stored.as_bytes = lambda rows: time.sleep(600)
         trainer.save_model()
 

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_fsdp2_trainer.step import head as loss_module
 from hf_fsdp2_trainer.step.attention import packed_attention
-from hf_fsdp2_trainer.step.head import CausalLoss, labelled
+from hf_fsdp2_trainer.step.head import ChunkedHead, labelled
 from tests import tiny
 from tests.ranks import run_ranks
 
@@ -69,11 +69,11 @@ def test_the_chunked_loss_is_the_models_own(tmp_path, monkeypatch, family, chang
     model = AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path, family, **changes))
     ids = torch.stack([*random_examples(20), random_examples(21)[0][1:]])
     labels = ids.masked_fill(ids % 3 == 0, -100)
-    ours = CausalLoss(model)
+    ours = ChunkedHead(model)
     assert ours.probe(CPU)
     positions, targets = labelled(labels)
     losses = [
-        ours({"input_ids": ids}, positions, targets) / len(targets),
+        ours.cross_entropy({"input_ids": ids}, positions, targets) / len(targets),
         model(input_ids=ids, labels=labels).loss,
     ]
     torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, list(model.parameters()))) for loss in losses])
@@ -82,6 +82,8 @@ def test_the_chunked_loss_is_the_models_own(tmp_path, monkeypatch, family, chang
 def test_an_ending_that_we_do_not_know_gets_whole_logits(tmp_path):
     model = AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path))
     model.lm_head.register_forward_hook(lambda _, __, logits: logits.clamp(max=0.1))
-    ours, ids = CausalLoss(model), random_examples(20)[0][None]
+    ours, ids = ChunkedHead(model), random_examples(20)[0][None]
     assert not ours.probe(CPU)
-    torch.testing.assert_close(ours({"input_ids": ids}, *labelled(ids)) / 19, model(input_ids=ids, labels=ids).loss)
+    torch.testing.assert_close(
+        ours.cross_entropy({"input_ids": ids}, *labelled(ids)) / 19, model(input_ids=ids, labels=ids).loss
+    )

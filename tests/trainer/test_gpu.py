@@ -62,7 +62,7 @@ def test_nothing_waits_for_the_device_between_micro_batches(llama, tmp_path):
         trainer = trainer_for(llama, tmp_path)
         step = next(iter(trainer.get_train_dataloader())).pin_memory()
         torch.cuda.set_sync_debug_mode("error")
-        loss = trainer.tuned.runner.train(step)
+        loss = trainer._feed.runner.train(step)["loss"]
         torch.cuda.set_sync_debug_mode("default")
         return loss.item()
 

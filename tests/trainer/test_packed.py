@@ -234,7 +234,7 @@ def test_an_idle_batch_draws_a_warning_and_a_profile_is_written(llama, tmp_path,
 
 def test_the_log_has_the_slowest_ranks_wait_for_data(llama, tmp_path, monkeypatch):
     make = Steps.__getitem__
-    monkeypatch.setattr(Steps, "__getitem__", lambda steps, key: time.sleep(0.2 * steps.rank) or make(steps, key))
+    monkeypatch.setattr(Steps, "__getitem__", lambda steps, key: time.sleep(0.2 * steps.data_rank) or make(steps, key))
     for line in run(llama, tmp_path, 2)[0]:
         seconds = line["tokens"] / line["tokens_per_second"]
         assert 0.2 / seconds <= line["data_wait_share"] < 1

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from accelerate.data_loader import DataLoaderStateMixin, SeedableRandomSampler
 from accelerate.state import GradientState
-from accelerate.utils import send_to_device
+from accelerate.utils import gather, recursively_apply, send_to_device
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, Sampler
 
 from ...runtime import ranks
@@ -81,6 +81,8 @@ class CollatedLoader(DataLoaderStateMixin):
         collate: Callable[[list[Any]], Any],
         *,
         batch_size: int,
+        data_rank: int,
+        data_size: int,
         drop_last: bool,
         seed: int,
         device: torch.device,
@@ -88,7 +90,8 @@ class CollatedLoader(DataLoaderStateMixin):
         **options: Any,
     ) -> None:
         self.dataset, self.collate_fn, self.batch_size, self.fill = dataset, collate, batch_size, fill
-        self.total_batch_size = batch_size * ranks.world_size()
+        self.total_batch_size = batch_size * data_size
+        self._first_row = data_rank * batch_size
         self.gradient_state = GradientState()
         self.share = Share(1, 1)
         self.rows_seen = 0
@@ -137,6 +140,25 @@ class CollatedLoader(DataLoaderStateMixin):
         finally:
             self.end()
 
+    def gather_rows(self, data: Any, *, as_objects: bool) -> Any:
+        """Every rank's rows of the batch yielded last, in the dataset's order, each once."""
+
+        def rows_in(values: Any) -> int:
+            # The stock loop repeats the loss to the full batch size. Other sizes are not a row for each row.
+            return self.share.mine if not self.share.mine or len(values) == self.batch_size else len(values)
+
+        def of_tensor(tensor: torch.Tensor) -> torch.Tensor:
+            tensor = torch.atleast_1d(tensor)
+            counts = ranks.gather(rows_in(tensor))
+            padded = tensor.new_zeros(max(counts), *tensor.shape[1:])
+            padded[: rows_in(tensor)] = tensor[: rows_in(tensor)]
+            parts = gather(padded).chunk(len(counts))
+            return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+        if as_objects and isinstance(data, list):
+            return [row for theirs in ranks.gather(data[: rows_in(data)]) for row in theirs]
+        return recursively_apply(of_tensor, data)
+
     def _fetched(self) -> Iterator[tuple[Any, Share] | None]:
         """The pass, and then None."""
         batches = self._pass()
@@ -163,7 +185,7 @@ class CollatedLoader(DataLoaderStateMixin):
 
     def _loader(self) -> DataLoader:
         if self.fill not in self._loaders:
-            take = _TakeShare(self.collate_fn, None, ranks.rank() * self.batch_size, self.batch_size, self.fill)
+            take = _TakeShare(self.collate_fn, None, self._first_row, self.batch_size, self.fill)
             source: dict[str, Any]
             if self._streams:
                 source = {

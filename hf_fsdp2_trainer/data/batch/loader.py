@@ -57,6 +57,8 @@ class Costs:
     per_token_pair: float = 0.0
     per_label: float = 0.0
     per_patch: float = 0.0
+    flops: float = 0.0
+    """Operations in one unit."""
 
     def of(self, examples: Examples, indices: np.ndarray) -> list[float]:
         lengths = examples.lengths[indices].astype(np.float64)
@@ -101,18 +103,18 @@ class Steps:
     budget: int | None
     """Tokens in a micro-batch. None is one example in each."""
     codec: MediaCodec | None
-    rank: int
-    world_size: int
+    data_rank: int
+    data_size: int
 
     def _deal(self, indices: np.ndarray) -> tuple[list[Round], list[float]]:
         costs = self.costs.of(self.examples, indices)
-        return deal(self.examples.lengths[indices].tolist(), costs, self.world_size, self.budget), costs
+        return deal(self.examples.lengths[indices].tolist(), costs, self.data_size, self.budget), costs
 
     def __getitem__(self, key: tuple[int, int]) -> Step:
         indices = self.schedule.examples_of(*key)
         bad: dict[int, str] = {}
         rounds, _ = self._deal(indices)
-        batches = [self._micro_batch(indices[round_[self.rank]].tolist(), bad) for round_ in rounds]
+        batches = [self._micro_batch(indices[round_[self.data_rank]].tolist(), bad) for round_ in rounds]
         tokens, labels = (int(counts[indices].sum()) for counts in (self.examples.lengths, self.examples.label_counts))
         return Step(batches, len(indices), tokens, labels, tuple(indices.tolist()), bad)
 

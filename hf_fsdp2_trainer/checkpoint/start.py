@@ -1,0 +1,80 @@
+"""Which checkpoint a run starts from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainingArguments
+
+from ..runtime import ranks
+from ..runtime.console import say
+from ..runtime.errors import UserError
+from ..weights.exporter import has_result
+from . import identity
+from .folder import RunFolder
+from .format import Checkpoint
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Checkpoint | None = None
+    name: str | None = None
+    """What the user gave as `resume_from_checkpoint`."""
+    named: bool = False
+    """`checkpoint` is that one, so the adjustable settings may change."""
+
+    def check(self, run: identity.Run, args: TrainingArguments, data_size: int) -> None:
+        if self.checkpoint is None:
+            return
+        where = self.checkpoint.folder
+        identity.refuse_other_run(self.checkpoint.run, run, where, args, data_size, checkpoint=where, named=self.named)
+        if self.checkpoint.state["optimizer"] is None and not self.named:
+            raise UserError(
+                f"{where} holds only weights (save_only_model), so the run can't go on as it would have.\n"
+                f"To go on with a new optimizer state, set training.resume_from_checkpoint={where}."
+            )
+
+
+def as_asked(wanted: Any, folder: RunFolder) -> Start:
+    """`wanted` is the stock `resume_from_checkpoint`. Collective."""
+    if wanted and wanted is not True:
+        return Start(_named(wanted, folder), str(wanted), named=True)
+    checkpoint = folder.newest() if wanted else None
+    if wanted and checkpoint is None:
+        raise UserError(f"resume_from_checkpoint: {folder.path} holds no checkpoint.")
+    return Start(checkpoint)
+
+
+def where_it_got_to(folder: RunFolder, run: identity.Run, args: TrainingArguments, data_size: int) -> Start | None:
+    """For a command that is run again. None if the run is finished. Collective."""
+    record, name = ranks.on_main(folder.record), args.resume_from_checkpoint
+    name = None if isinstance(name, bool | None) else str(name)
+    # A requeued job names the same checkpoint again, and must not lose what it did since.
+    repeated = name is None or (record.get("named") == name and identity.is_same(record["run"], run))
+    if repeated and record.get("finished") and ranks.on_main(lambda: has_result(folder.path)):
+        steps = ranks.on_main(folder.steps)
+        last = folder.checkpoint(steps[-1]) if steps else None
+        identity.refuse_other_run(record["run"], run, folder.path, args, data_size, checkpoint=last)
+        say(f"This run is finished. Its result is in {folder.path}.")
+        return None
+    checkpoint = folder.newest() if repeated else None
+    if name is not None and (checkpoint is None or not identity.is_same(checkpoint.run, run)):
+        return as_asked(name, folder)
+    return Start(checkpoint, name)
+
+
+def may_resume(args: TrainingArguments) -> bool:
+    return bool(args.resume_from_checkpoint) or any(Path(args.output_dir).glob("checkpoint-*"))
+
+
+def _named(name: str | Path, folder: RunFolder) -> Checkpoint:
+    def find() -> Path:
+        for path in (Path(name).expanduser(), folder.path / name):
+            if path.is_dir():
+                return path
+        there = ", ".join(sorted(each.name for each in folder.path.glob("*checkpoint-*/"))) or "none"
+        raise UserError(f"resume_from_checkpoint: there is no folder {name}. {folder.path} has: {there}.")
+
+    checkpoint = Checkpoint(ranks.on_main(find))
+    checkpoint.verify()
+    return checkpoint

@@ -1,0 +1,26 @@
+"""How much arithmetic an example takes, for balancing the ranks and for `mfu`."""
+
+import math
+
+from ..data.batch.loader import Costs
+from ..models import nf4
+from ..models.families import patch_cost
+from ..models.names import unwrap
+from ..models.parts import parts_of
+from ..parallel.sharded_model import ShardedModel
+
+
+def costs_of(sharded: ShardedModel) -> Costs:
+    model, blocks = sharded.model, sharded.language_blocks
+    weights = [weight for block in blocks for weight in block.parameters()] or list(model.parameters())
+    body = sum(math.prod(nf4.source_shape(weight)) for weight in weights)
+    head = unwrap(model).get_output_embeddings()  # type: ignore[operator]
+    parts = parts_of(model)
+    tower_learns = any(weight.requires_grad for name, weight in model.named_parameters() if parts[name] == "vision")
+    return Costs(
+        per_token_pair=len(blocks) * model.config.get_text_config().hidden_size / body,
+        per_label=head.weight.numel() / body if head is not None else 0.0,
+        per_patch=patch_cost(model.config, frozen=not tower_learns),
+        # Two for each weight on the way in, two on the way back, and two more for a weight's own gradient.
+        flops=4 * body + 2 * sum(weight.numel() for weight in weights if weight.requires_grad),
+    )

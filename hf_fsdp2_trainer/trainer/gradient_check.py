@@ -1,0 +1,39 @@
+"""The gradient's norm, and what happens when it or the loss is not finite."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..parallel import gradients
+from ..parallel.fsdp import reshard
+from ..parallel.sharded_model import ShardedModel
+from ..runtime import console
+from ..runtime.errors import Failure
+from .meter import Meter
+
+MOST_SKIPPED_IN_A_ROW = 5
+
+
+def checked_norm(sharded: ShardedModel, meter: Meter, step: int, rows_of: Callable[[int], str]) -> Tensor:
+    """If it or the loss is not finite, every rank drops its gradients, so the update does nothing."""
+    reshard(sharded.model)
+    norm, loss = gradients.norm_and_loss(sharded.model, sharded.layout, meter.take_step_loss())
+    values = torch.stack([loss, norm]).tolist()  # the step's one wait for the device
+    if all(map(math.isfinite, values)):
+        meter.end_step(values[0])
+        return norm
+    sharded.model.zero_grad()
+    meter.end_step(None)
+    console.warn(
+        f"step {step} is skipped: its loss is {values[0]:.4g} and its gradient norm {values[1]:.4g}. "
+        f"Its rows: {rows_of(step)}."
+    )
+    if meter.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
+        raise Failure(
+            f"steps {step - meter.skipped_in_a_row + 1} to {step} all had a loss or gradient that is not "
+            "finite, so the run ends.\nLook at the rows above, or lower training.learning_rate and name an "
+            "earlier checkpoint in training.resume_from_checkpoint."
+        )
+    return norm

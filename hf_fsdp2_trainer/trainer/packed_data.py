@@ -1,0 +1,109 @@
+"""The packed path's examples. They are made before the model is, so bad data is found before any weight is read."""
+
+from dataclasses import replace
+from typing import Any
+
+from transformers import PreTrainedConfig, TrainingArguments
+
+from ..data.batch.schedule import Schedule, batch_size_of
+from ..data.cache.preparation import prepare_data
+from ..data.types import Examples
+from ..models.build import apply_chat_template, load_config, load_processor
+from ..models.families import make_codec
+from ..models.hub import locate, source_of_loaded
+from ..models.names import unwrap
+from ..models.source import Source
+from ..recipe.data_config import DataConfig
+from ..recipe.model_config import ModelConfig
+from ..runtime import console, ranks
+from ..runtime.errors import UserError
+from .feed import data_seed
+
+
+class PackedData:
+    def __init__(
+        self,
+        config: DataConfig,
+        args: TrainingArguments,
+        model: Any,
+        source: Source | None,
+        processor: Any,
+        train_rows: Any,
+        eval_rows: Any,
+    ) -> None:
+        for name, rows in (("train", train_rows), ("eval", eval_rows)):
+            if rows is not None and getattr(config, name) is not None:
+                raise UserError(f"Both {name}_dataset and data.{name} are given. Keep one of them.")
+        self.config, self.processor = config, _processor_for(model, source, processor)
+        model_config = load_config(source) if source else unwrap(model).config
+        _check_model(model_config)
+        self.codec = make_codec(model_config, self.processor, config)
+        named = eval_rows if isinstance(eval_rows, dict) else None
+        prepared = prepare_data(
+            config,
+            self.processor,
+            codec=self.codec,
+            train_rows=train_rows,
+            eval_rows=None if named else eval_rows,
+            seed=data_seed(args),
+            need_train=train_rows is not None or config.train is not None,
+        )
+        prepared.check_lengths(config)
+        self.train, self.notes, self.stop_ids = prepared.train, prepared.notes, prepared.stop_ids
+        self.eval: Any = {key: self._prepare(rows) for key, rows in named.items()} if named else prepared.eval
+        self.batch_size = batch_size_of(config, self.train.lengths) if self.train is not None else 0
+        if self.eval is None and (config.eval_generations or args.eval_strategy != "no" or args.eval_on_start):
+            raise UserError(
+                "An evaluation is asked for (data.eval_generations, training.eval_strategy or "
+                "training.eval_on_start), but there is nothing to evaluate on. Set data.eval."
+            )
+        if self.train is not None and args.dataloader_drop_last and len(self.train) < self.batch_size:
+            raise UserError(
+                f"training.dataloader_drop_last leaves no step: there are {len(self.train)} examples and "
+                f"{self.batch_size} in a batch. Lower data.batch_size."
+            )
+
+    def training_examples(self) -> Examples:
+        if self.train is None:
+            raise UserError("There is nothing to train on. Pass train_dataset, or set data.train.")
+        return self.train
+
+    def schedule(self, args: TrainingArguments) -> Schedule:
+        seed = data_seed(args) if self.config.shuffle else None
+        return Schedule(len(self.training_examples()), self.batch_size, seed, args.dataloader_drop_last)
+
+    def examples_of(self, rows: Any) -> Examples:
+        """What is handed to `evaluate`: our own examples, or raw rows."""
+        known = [self.train, *(self.eval.values() if isinstance(self.eval, dict) else [self.eval])]
+        return rows if any(rows is each for each in known) else self._prepare(rows)
+
+    def _prepare(self, rows: Any) -> Examples:
+        config = replace(self.config, train=None, eval=None)
+        prepared = prepare_data(config, self.processor, codec=self.codec, eval_rows=rows, need_train=False)
+        for note in prepared.notes:
+            console.say(note)
+        assert prepared.eval is not None
+        prepared.check_lengths(config)
+        return prepared.eval
+
+
+def _check_model(config: PreTrainedConfig) -> None:
+    if getattr(config.get_text_config(), "output_router_logits", False):
+        raise UserError(
+            "The model's output_router_logits adds a balancing loss that would depend on how examples are "
+            "packed.\nSet it to false in the model's config, or pass your own dataset and collator."
+        )
+
+
+def _processor_for(model: Any, source: Source | None, processor: Any) -> Any:
+    """The user's tokenizer or processor, or else the model's own."""
+    config = model if isinstance(model, ModelConfig) else ModelConfig("loaded")
+    if processor is not None:
+        apply_chat_template(processor, config)
+        return processor
+    if source is None:
+        found = ranks.on_main(lambda: source_of_loaded(unwrap(model).config))
+        if found is None:
+            raise UserError("data= needs the model's tokenizer. Pass it as processing_class.")
+        source = locate(ModelConfig(found.name, found.revision))
+    return load_processor(source, config)

@@ -1,0 +1,182 @@
+"""The packed path: raw rows in, and a whole step at a time through our own runner."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils.memory import clear_device_cache
+from torch import Tensor
+from transformers import TrainerState, TrainingArguments, set_seed
+from transformers.trainer_utils import EvalLoopOutput
+
+from ..checkpoint import identity
+from ..data.batch.loader import Step, StepLoader, Steps
+from ..data.batch.schedule import Schedule
+from ..data.cache.bad_rows import UndecodableRows
+from ..data.types import Examples, Prompt
+from ..models.build import tokenizer_of
+from ..models.generation import answer, room_for, stop_at
+from ..parallel.sharded_model import ShardedModel
+from ..runtime import ranks
+from ..runtime.errors import UserError
+from ..step.costs import costs_of
+from ..step.objective import Objective
+from ..step.runner import StepRunner
+from . import summary
+from .display import show_answers
+from .feed import Feed, Stock, loader_options
+from .meter import Meter
+from .packed_data import PackedData
+
+_EVALUATION_PASSES = 4
+"""Micro-batches that a rank gets at a time in evaluation: enough to pack well, few enough to hold pixels."""
+
+
+class PackedFeed(Feed):
+    def __init__(self, data: PackedData, objective: Objective, meter: Meter) -> None:
+        self.data, self._config, self._objective, self._meter = data, data.config, objective, meter
+        self._undecodable: dict[str, UndecodableRows] = {}
+        self._answers: list[dict[str, str]] = []
+
+    def attach(self, sharded: ShardedModel) -> None:
+        stop_at(sharded.model, tokenizer_of(self.data.processor), self.data.stop_ids)
+        longest = min(self._config.max_length, self._config.token_budget) if sharded.sharding.compile else None
+        self.runner = StepRunner(sharded, self._objective, longest=longest)
+        self._model, self._layout, self._costs, self._probed = sharded.model, sharded.layout, costs_of(sharded), False
+
+    def weights_are_loaded(self) -> None:
+        if not self._probed:
+            self._probed = True
+            self.runner.head.probe(self._layout.device)
+
+    def describe(self, dataset: Any, args: TrainingArguments) -> tuple[dict[str, Any], dict[str, Any]]:
+        return identity.describe_examples(self.data.training_examples(), self.data.batch_size, self._config)
+
+    def summarise(self, steps: int) -> None:
+        summary.describe_data(self._train_steps, steps, self.data.notes, self.runner)
+
+    def _steps(self, examples: Examples, schedule: Schedule) -> Steps:
+        budget = None if self.runner.why_not_packed else self._config.token_budget
+        layout = self._layout
+        return Steps(examples, schedule, self._costs, budget, self.data.codec, layout.data_rank, layout.data_size)
+
+    def train_loader(self, stock: Stock, args: TrainingArguments) -> StepLoader:
+        self._train_steps = self._steps(self.data.training_examples(), self.data.schedule(args))
+        return StepLoader(self._train_steps, **loader_options(args, self._layout.data_rank))
+
+    def eval_loader(self, stock: Stock, rows: Any, args: TrainingArguments) -> StepLoader:
+        if rows is None:
+            raise UserError("There is nothing to evaluate on. Pass eval_dataset, or set data.eval.")
+        examples = self.data.examples_of(rows)
+        room = 0.9 * _EVALUATION_PASSES * self._config.token_budget * self._layout.data_size
+        size = max(self._layout.data_size, int(room / examples.lengths.mean()))
+        options = loader_options(args, self._layout.data_rank) | {"persistent_workers": False}
+        return StepLoader(self._steps(examples, Schedule(len(examples), size, None)), **options)
+
+    def test_loader(self, stock: Stock) -> Any:
+        raise UserError(
+            "predict() returns logits, which are never whole with `data`.\n"
+            "Use evaluate() for the loss, and `hf-fsdp2 evaluate` or model.generate() for answers."
+        )
+
+    def batch_size(self, stock: Stock) -> int:
+        return self.data.batch_size
+
+    def fetch(self, stock: Stock, batches: Iterator[Any], count: int, loader: Any, *, shifts: bool) -> tuple[Any, Any]:
+        return list(itertools.islice(batches, count)), None
+
+    def train(self, stock: Stock, batch: Step, args: TrainingArguments, done: int, optimizer: Any) -> Tensor:
+        # So a resumed run has no random state to restore, on any number of ranks.
+        key = [args.seed % 2**32, done, self._layout.data_rank]
+        set_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
+        self._step = step = self._without_bad_rows(batch, self.data.training_examples())
+        self._switch("train", optimizer)
+        metrics = self.runner.train(step)
+        loss = metrics.pop("loss")
+        shared = sum(
+            len(each.prefixes.spread) - len(each.prefixes.kept) for each in step.micro_batches if each.prefixes
+        )
+        self._meter.count_step(step, self.flops_of(step), shared * self._costs.flops, metrics)
+        if args.torch_empty_cache_steps and not done % args.torch_empty_cache_steps:
+            clear_device_cache()
+        return loss
+
+    def _switch(self, mode: str, optimizer: Any) -> None:
+        for each in (self._model, optimizer):
+            if hasattr(each, mode):  # a schedule-free optimizer has modes too
+                getattr(each, mode)()
+
+    def flops_of(self, step: Step) -> float:
+        """Over all ranks, with every example counted whole."""
+        indices = np.array(step.indices, dtype=int)
+        return self._costs.flops * sum(self._costs.of(self.data.training_examples(), indices))
+
+    def flops(self, stock: Stock, batch: Step) -> float:
+        return self.flops_of(batch) / self._layout.world_size
+
+    def count_tokens(self, stock: Stock, state: TrainerState) -> None:
+        state.num_input_tokens_seen += self._step.tokens
+
+    def rows_of_step(self, step: int) -> str:
+        rows = [self.data.training_examples()[index].where for index in sorted(self._step.indices)]
+        return "; ".join(rows[:64]) + (f"; and {len(rows) - 64} more" if len(rows) > 64 else "")
+
+    def _without_bad_rows(self, step: Step, examples: Examples) -> Step:
+        """Tell all ranks of the examples that one of them could not decode."""
+        if self.data.codec is None or not ranks.largest([len(step.bad)])[0]:
+            return step
+        bad = {index: why for theirs in ranks.gather(step.bad) for index, why in theirs.items()}
+        known = UndecodableRows(len(examples), skip=self._config.on_bad_row == "skip")
+        self._undecodable.setdefault(examples.fingerprint, known).add(bad)
+        return replace(
+            step,
+            examples=step.examples - len(bad),
+            tokens=step.tokens - int(examples.lengths[list(bad)].sum()),
+            label_tokens=step.label_tokens - int(examples.label_counts[list(bad)].sum()),
+            indices=tuple(index for index in step.indices if index not in bad),
+        )
+
+    def evaluate(
+        self, stock: Stock, loader: Any, prefix: str, done: int, optimizer: Any, after_batch: Callable[[], None]
+    ) -> EvalLoopOutput:
+        self._switch("eval", optimizer)
+        sums, examples, count = [], 0, 0
+        for planned in loader:
+            step = self._without_bad_rows(planned, loader.dataset)
+            sums.append(self.runner.evaluate(step))
+            examples, count = examples + step.examples, count + self._objective.denominator(step)
+            after_batch()
+        totals = ranks.total([sum(torch.stack([each[name] for each in sums]).tolist()) for name in sums[0]])
+        if self._config.eval_generations:
+            self._answers = show_answers(*self._generate(loader.dataset), done)
+        metrics = {f"{prefix}_{name}": total / count for name, total in zip(sums[0], totals, strict=True)}
+        return EvalLoopOutput(None, None, metrics, examples)
+
+    def _generate(self, examples: Examples) -> tuple[list[Prompt], list[str]]:
+        """The first `data.eval_generations` rows that have a prompt, and the model's answers."""
+        bad = self._undecodable.get(examples.fingerprint, ())
+        found = filter(None, (examples.prompt(index) for index in range(len(examples)) if index not in bad))
+        if not (prompts := list(itertools.islice(found, self._config.eval_generations))):
+            raise UserError("data.eval_generations needs rows with a prompt and an answer, and data.eval has none.")
+        tokenizer, place = tokenizer_of(self.data.processor), (self._layout.data_rank, self._layout.data_size)
+        return prompts, answer(self._model, tokenizer, prompts, self.data.codec, room_for(prompts, tokenizer), *place)
+
+    def take_answers(self) -> list[dict[str, str]]:
+        answers, self._answers = self._answers, []
+        return answers
+
+
+def check_packable(*, own_loss: bool, collator: Any, metrics: Any) -> None:
+    """Refuse the stock arguments that the packed path would never call."""
+    if own_loss:
+        problem = "a loss of your own would see packed rows, which changes its meaning"
+    elif collator is not None:
+        problem = "rows are templated and packed for you, so data_collator would not run"
+    elif metrics is not None:
+        problem = "logits are never whole, so compute_metrics would have nothing to read"
+    else:
+        return
+    raise UserError(f"With data=, {problem}.\nLeave out data=, and pass a tokenised dataset and a collator.")
