@@ -4,24 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .parallel.assembly import shard_model
-    from .parallel.parking import offload
-    from .recipe.data_config import DataConfig
-    from .recipe.model_config import ModelConfig
-    from .recipe.sharding_config import ShardingConfig
-    from .runtime.cache_pytree import register_cache_pytree
-    from .trainer.core import FSDP2Trainer, Trainer
-
-__all__ = [
-    "DataConfig",
-    "FSDP2Trainer",
-    "ModelConfig",
-    "ShardingConfig",
-    "Trainer",
-    "offload",
-    "register_cache_pytree",
-    "shard_model",
-]
+    from .parallel.assembly import shard_model as shard_model
+    from .parallel.parking import offload as offload
+    from .recipe.data_config import DataConfig as DataConfig
+    from .recipe.model_config import ModelConfig as ModelConfig
+    from .recipe.sharding_config import ShardingConfig as ShardingConfig
+    from .runtime.cache_pytree import register_cache_pytree as register_cache_pytree
+    from .trainer.core import FSDP2Trainer as FSDP2Trainer
+    from .trainer.core import Trainer as Trainer
 
 # Imported on first use, so that `--help` does not wait for torch.
 _HOMES = {
@@ -34,6 +24,7 @@ _HOMES = {
     "register_cache_pytree": ".runtime.cache_pytree",
     "shard_model": ".parallel.assembly",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

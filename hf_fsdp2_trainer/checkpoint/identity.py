@@ -40,16 +40,7 @@ _LORA_ASIDE = {
     *("target_modules", "exclude_modules"),
 }
 _CONFIG_ASIDE = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
-_TOKENISING = (
-    "columns",
-    "system",
-    "train_on",
-    "max_length",
-    "min_pixels",
-    "max_pixels",
-    "video_fps",
-    "max_frames",
-)
+_TOKENISING = ("columns", "system", "train_on", "max_length", "min_pixels", "max_pixels", "video_fps", "max_frames")
 _BATCH = "the global batch"
 
 
@@ -168,10 +159,7 @@ def _other_model(old: dict[str, Any], new: dict[str, Any]) -> str | None:
     if old["fingerprint"] and new["fingerprint"]:
         if old["fingerprint"] == new["fingerprint"]:
             return None
-    elif not (old["name"] and new["name"]) or (old["name"], old["revision"]) == (
-        new["name"],
-        new["revision"],
-    ):
+    elif not (old["name"] and new["name"]) or (old["name"], old["revision"]) == (new["name"], new["revision"]):
         return None
     if old["name"] != new["name"]:
         return f"model.name was {old['name']} and is now {new['name']}, which has other weights"

@@ -1,11 +1,13 @@
-"""Which checkpoint a run starts from."""
+"""Which checkpoint, and which commit of the model, a run starts from."""
 
-from dataclasses import dataclass
+import contextlib
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainingArguments
 
+from ..recipe.model_config import ModelConfig
 from ..runtime import ranks
 from ..runtime.console import say
 from ..runtime.errors import UserError
@@ -78,3 +80,28 @@ def _named(name: str | Path, folder: RunFolder) -> Checkpoint:
     checkpoint = Checkpoint(ranks.on_main(find))
     checkpoint.verify()
     return checkpoint
+
+
+def at_runs_revision(model: ModelConfig, args: TrainingArguments) -> ModelConfig:
+    """A run keeps the Hub commit that it began with. Else any new one, even to a README, would end it. Collective."""
+    if model.revision is not None:
+        return model
+    revision = ranks.on_main(lambda: _recorded(model.name, args))
+    if revision is None:
+        return model
+    say(f"Using {model.name} at {revision}, as the run so far has. Set model.revision for another.")
+    return replace(model, revision=revision)
+
+
+def _recorded(name: str, args: TrainingArguments) -> str | None:
+    if Path(name).expanduser().is_dir():
+        return None
+    folder, named = RunFolder(args.output_dir), args.resume_from_checkpoint
+    places = [Path(named).expanduser(), folder.path / named] if isinstance(named, str | Path) else []
+    origins = []
+    for place in [*places, *map(folder.checkpoint, reversed(folder.steps()))]:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # the resume reports damage
+            origins.append(Checkpoint(place).run["model"])
+    if (record := folder.record()).get("finished"):
+        origins.append(record["run"]["model"])
+    return next((origin.get("revision") for origin in origins if origin.get("name") == name), None)

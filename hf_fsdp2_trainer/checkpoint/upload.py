@@ -1,5 +1,6 @@
 """Uploads during training, for `push_to_hub`."""
 
+from functools import partial
 from pathlib import Path
 
 from transformers import TrainingArguments, utils
@@ -12,27 +13,12 @@ def should_upload(args: TrainingArguments, running: PushInProgress | None) -> bo
 
 def upload(repo: str, args: TrainingArguments, checkpoint: Path, step: int) -> PushInProgress:
     """Start pushing the model in `output_dir` and, if `hub_strategy` says so, the checkpoint."""
-    push = utils.hf_api().upload_folder
-    common = {"repo_id": repo, "token": args.hub_token, "revision": args.hub_revision, "run_as_future": True}
-    message = f"Training in progress, step {step}"
-    jobs = [
-        push(
-            folder_path=args.output_dir,
-            ignore_patterns=["_*", "checkpoint-*"],
-            commit_message=message,
-            **common,
-        )
-    ]
+    hub = {"repo_id": repo, "token": args.hub_token, "revision": args.hub_revision, "run_as_future": True}
+    push, message = partial(utils.hf_api().upload_folder, **hub), f"Training in progress, step {step}"
+    jobs = [push(folder_path=args.output_dir, ignore_patterns=["_*", "checkpoint-*"], commit_message=message)]
     if args.hub_strategy in ("checkpoint", "all_checkpoints"):
         name = "last-checkpoint" if args.hub_strategy == "checkpoint" else checkpoint.name
+        message += ", checkpoint"
         # A run on fewer ranks writes fewer shards than the one whose checkpoint it replaces.
-        jobs.append(
-            push(
-                folder_path=checkpoint,
-                path_in_repo=name,
-                delete_patterns="shard-*",
-                commit_message=f"{message}, checkpoint",
-                **common,
-            )
-        )
+        jobs.append(push(folder_path=checkpoint, path_in_repo=name, delete_patterns="shard-*", commit_message=message))
     return PushInProgress(jobs)

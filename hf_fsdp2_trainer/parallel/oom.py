@@ -90,25 +90,15 @@ def _remedies(
     eight_bit = getattr(optimizer, "eight_bit", False)
     long = data.max_length if data else 0
     changes = "changes the numbers: "
+    kept_gathered, kept_inside = not sharding.reshard_after_forward, sharding.activation_checkpointing != "full"
+    on_device = not sharding.activation_offload
     remedies = [
-        (
-            running and not sharding.reshard_after_forward,
-            "sharding.reshard_after_forward=true",
-            "frees each block after use",
-        ),
-        (
-            running and sharding.activation_checkpointing != "full",
-            "sharding.activation_checkpointing=full",
-            "keeps only each block's input",
-        ),
+        (running and kept_gathered, "sharding.reshard_after_forward=true", "frees each block after use"),
+        (running and kept_inside, "sharding.activation_checkpointing=full", "keeps only each block's input"),
         (data and data.token_budget > long, f"data.micro_batch_tokens={long}", "fewer tokens at a time"),
         (running and not data, "a smaller per_device_train_batch_size", "with more gradient_accumulation_steps"),
         (sharding.replicas > 1, "sharding.replicas=1", "shards over all ranks"),
-        (
-            running and not sharding.activation_offload,
-            "sharding.activation_offload=true",
-            "activations wait on the host",
-        ),
+        (running and on_device, "sharding.activation_offload=true", "activations wait on the host"),
         (not sharding.cpu_offload, "sharding.cpu_offload=true", "shards and the optimizer live on the host"),
         ((running or lora) and sharding.precision == "fp32", "sharding.precision=mixed", changes + "bf16 arithmetic"),
         (running and not lora and not eight_bit, "training.optim=adamw_torch_8bit", changes + "8-bit states"),

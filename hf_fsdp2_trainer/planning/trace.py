@@ -163,7 +163,7 @@ def _load_largest(recorder: Recorder, weights: Iterable[Any]) -> None:
     """Weights are read one at a time, so the largest says what loading needs."""
     weight = max(weights, key=lambda each: (nf4.is_packed(each), each.numel()))
     with recorder.on_host():
-        rows = torch.empty(len(weight._local_tensor), *nf4.source_shape(weight)[1:], dtype=torch.bfloat16)
+        rows = torch.empty(len(weight.to_local()), *nf4.source_shape(weight)[1:], dtype=torch.bfloat16)
     assign(weight, rows)
 
 

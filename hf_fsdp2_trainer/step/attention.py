@@ -33,7 +33,7 @@ def why_not_packable(model: nn.Module) -> str | None:
     language = [module for name, module in plain.named_modules() if part_of_module(plain, name) == "language"]
     if getattr(config, "attn_logit_softcapping", None):
         return "its attention is soft-capped"
-    if getattr(plain, "_is_stateful", False) or any(isinstance(module, nn.Conv1d) for module in language):
+    if any(isinstance(module, nn.Conv1d) for module in language):
         return "it has recurrent or convolutional layers"
     if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"it has {min(other)} layers"

@@ -36,9 +36,9 @@ from ..recipe.sharding_config import ShardingConfig
 from ..runtime import activity, cache_pytree, devices, ranks
 from ..runtime.errors import UserError
 from ..step.objective import CrossEntropy, Objective
-from . import arguments, optimizer_setup, summary
+from . import arguments, optimizer_setup
 from .collated_feed import CollatedFeed, collated_loader
-from .display import Profile, ProgressBar
+from .display import Profile, ProgressBar, describe_model
 from .feed import Feed, LossSetup, Stock
 from .gradient_check import checked_norm
 from .meter import Meter
@@ -219,6 +219,11 @@ class FSDP2Trainer(transformers.Trainer):
             return super().evaluate(*args, **kwargs)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
+        if self._data is not None:
+            raise UserError(
+                "predict() returns logits, which are never whole with `data`.\n"
+                "Use evaluate() for the loss, and `hf-fsdp2 evaluate` or model.generate() for answers."
+            )
         with self._running(everyone="predict()"):
             return super().predict(*args, **kwargs)
 
@@ -297,12 +302,12 @@ class FSDP2Trainer(transformers.Trainer):
 
     def _init_training_state(self, max_steps: int, steps_per_epoch: int, *args: Any) -> tuple[int, int]:
         super()._init_training_state(max_steps, steps_per_epoch, *args)
-        self.state.train_batch_size = self._train_batch_size
+        self.state.train_batch_size = self.args.train_batch_size
         return self._checkpointer.begin(self.state, steps_per_epoch, self.sharded, self.processing_class)
 
     def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
         self._load_weights()
-        summary.describe_model(self.sharded)
+        describe_model(self.sharded)
         self._feed.summarise(max_steps)
         if self._recipe is not None:
             filled = replace(self._recipe, sharding=self.sharded.sharding)
@@ -478,9 +483,6 @@ class FSDP2Trainer(transformers.Trainer):
         rows = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
         stock = partial(super().get_eval_dataloader, eval_dataset)
         return self._feed.eval_loader(stock, self.eval_dataset if rows is None else rows, self.args)
-
-    def get_test_dataloader(self, test_dataset: Any) -> Any:
-        return self._feed.test_loader(partial(super().get_test_dataloader, test_dataset))
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         self.callback_handler.eval_dataloader = dataloader

@@ -55,9 +55,6 @@ class Feed(ABC):
     def eval_loader(self, stock: Stock, rows: Any, args: TrainingArguments) -> Any:
         return stock()
 
-    def test_loader(self, stock: Stock) -> Any:
-        return stock()
-
     def batch_size(self, stock: Stock) -> int:
         return stock()
 

@@ -8,7 +8,7 @@ from accelerate import Accelerator
 from peft import PeftConfig
 from transformers import TrainingArguments
 
-from ..checkpoint.revision import at_runs_revision
+from ..checkpoint.start import at_runs_revision
 from ..models.hub import locate
 from ..models.source import Source
 from ..parallel.assembly import assemble

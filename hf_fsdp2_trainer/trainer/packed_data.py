@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from transformers import PreTrainedConfig, TrainingArguments
+from transformers import TrainingArguments
 
 from ..data.batch.schedule import Schedule, batch_size_of
 from ..data.cache.preparation import prepare_data
@@ -17,6 +17,7 @@ from ..recipe.data_config import DataConfig
 from ..recipe.model_config import ModelConfig
 from ..runtime import console, ranks
 from ..runtime.errors import UserError
+from . import preflight
 from .feed import data_seed
 
 
@@ -36,7 +37,7 @@ class PackedData:
                 raise UserError(f"Both {name}_dataset and data.{name} are given. Keep one of them.")
         self.config, self.processor = config, _processor_for(model, source, processor)
         model_config = load_config(source) if source else unwrap(model).config
-        _check_model(model_config)
+        preflight.check_config(model_config)
         self.codec = make_codec(model_config, self.processor, config)
         named = eval_rows if isinstance(eval_rows, dict) else None
         prepared = prepare_data(
@@ -52,16 +53,11 @@ class PackedData:
         self.train, self.notes, self.stop_ids = prepared.train, prepared.notes, prepared.stop_ids
         self.eval: Any = {key: self._prepare(rows) for key, rows in named.items()} if named else prepared.eval
         self.batch_size = batch_size_of(config, self.train.lengths) if self.train is not None else 0
-        if self.eval is None and (config.eval_generations or args.eval_strategy != "no" or args.eval_on_start):
-            raise UserError(
-                "An evaluation is asked for (data.eval_generations, training.eval_strategy or "
-                "training.eval_on_start), but there is nothing to evaluate on. Set data.eval."
-            )
-        if self.train is not None and args.dataloader_drop_last and len(self.train) < self.batch_size:
-            raise UserError(
-                f"training.dataloader_drop_last leaves no step: there are {len(self.train)} examples and "
-                f"{self.batch_size} in a batch. Lower data.batch_size."
-            )
+        preflight.check_data(config, args, self.train, self._eval_sets)
+
+    @property
+    def _eval_sets(self) -> list[Examples]:
+        return list(self.eval.values()) if isinstance(self.eval, dict) else [self.eval] * (self.eval is not None)
 
     def training_examples(self) -> Examples:
         if self.train is None:
@@ -74,8 +70,7 @@ class PackedData:
 
     def examples_of(self, rows: Any) -> Examples:
         """What is handed to `evaluate`: our own examples, or raw rows."""
-        known = [self.train, *(self.eval.values() if isinstance(self.eval, dict) else [self.eval])]
-        return rows if any(rows is each for each in known) else self._prepare(rows)
+        return rows if any(rows is each for each in (self.train, *self._eval_sets)) else self._prepare(rows)
 
     def _prepare(self, rows: Any) -> Examples:
         config = replace(self.config, train=None, eval=None)
@@ -85,14 +80,6 @@ class PackedData:
         assert prepared.eval is not None
         prepared.check_lengths(config)
         return prepared.eval
-
-
-def _check_model(config: PreTrainedConfig) -> None:
-    if getattr(config.get_text_config(), "output_router_logits", False):
-        raise UserError(
-            "The model's output_router_logits adds a balancing loss that would depend on how examples are "
-            "packed.\nSet it to false in the model's config, or pass your own dataset and collator."
-        )
 
 
 def _processor_for(model: Any, source: Source | None, processor: Any) -> Any:

@@ -25,8 +25,7 @@ from ..runtime.errors import UserError
 from ..step.costs import costs_of
 from ..step.objective import Objective
 from ..step.runner import StepRunner
-from . import summary
-from .display import show_answers
+from .display import describe_data, show_answers
 from .feed import Feed, Stock, loader_options
 from .meter import Meter
 from .packed_data import PackedData
@@ -56,7 +55,7 @@ class PackedFeed(Feed):
         return identity.describe_examples(self.data.training_examples(), self.data.batch_size, self._config)
 
     def summarise(self, steps: int) -> None:
-        summary.describe_data(self._train_steps, steps, self.data.notes, self.runner)
+        describe_data(self._train_steps, steps, self.data.notes, self.runner)
 
     def _steps(self, examples: Examples, schedule: Schedule) -> Steps:
         budget = None if self.runner.why_not_packed else self._config.token_budget
@@ -75,12 +74,6 @@ class PackedFeed(Feed):
         size = max(self._layout.data_size, int(room / examples.lengths.mean()))
         options = loader_options(args, self._layout.data_rank) | {"persistent_workers": False}
         return StepLoader(self._steps(examples, Schedule(len(examples), size, None)), **options)
-
-    def test_loader(self, stock: Stock) -> Any:
-        raise UserError(
-            "predict() returns logits, which are never whole with `data`.\n"
-            "Use evaluate() for the loss, and `hf-fsdp2 evaluate` or model.generate() for answers."
-        )
 
     def batch_size(self, stock: Stock) -> int:
         return self.data.batch_size

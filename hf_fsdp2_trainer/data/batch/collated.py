@@ -6,7 +6,7 @@ filled up with repeats, so no example counts twice and the numbers don't depend 
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -52,20 +52,7 @@ class _TakeShare:
             rows = [self.indexed[index] for index in rows]
         return self.collate(rows), Share(len(own), len(items))
 
-
-class _Indices:
-    def __getitem__(self, index: Any) -> Any:
-        return index
-
-
-class _Order:
-    """The global batches of the coming pass, as indices."""
-
-    def __init__(self) -> None:
-        self.batches: Iterator[list[int]] = iter(())
-
-    def __iter__(self) -> Iterator[list[int]]:
-        yield from self.batches
+    __getitem__ = __call__  # as a dataset whose keys are global batches
 
 
 class CollatedLoader(DataLoaderStateMixin):
@@ -100,12 +87,13 @@ class CollatedLoader(DataLoaderStateMixin):
         self._streams = isinstance(dataset, IterableDataset)
         if type(sampler) is RandomSampler:  # as accelerate does, so that the order is the stock Trainer's
             sampler = SeedableRandomSampler(
-                sampler.data_source, sampler.replacement, sampler._num_samples, data_seed=seed
+                sampler.data_source, sampler.replacement, sampler.num_samples, data_seed=seed
             )
         self.sampler: Any = sampler if sampler is not None or self._streams else range(len(dataset))
         self._drop_last, self._seed, self._device, self._options = drop_last, seed, device, options
         self._epoch = self._skip = 0
-        self._order = _Order()
+        self._order: list[list[int]] = []
+        """The global batches of the coming pass, as indices."""
         self._loaders: dict[bool, DataLoader] = {}
 
     @property
@@ -178,25 +166,19 @@ class CollatedLoader(DataLoaderStateMixin):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self._seed + self._epoch)
             indices = list(self.sampler)
-        self._order.batches = itertools.islice(
-            BatchSampler(indices, self.total_batch_size, self._drop_last), skip, None
-        )
+        self._order[:] = itertools.islice(BatchSampler(indices, self.total_batch_size, self._drop_last), skip, None)
         return iter(self._loader())
 
     def _loader(self) -> DataLoader:
         if self.fill not in self._loaders:
-            take = _TakeShare(self.collate_fn, None, self._first_row, self.batch_size, self.fill)
-            source: dict[str, Any]
+            indexed = None if self._streams else self.dataset
+            take = _TakeShare(self.collate_fn, indexed, self._first_row, self.batch_size, self.fill)
             if self._streams:
-                source = {
-                    "dataset": self.dataset,
-                    "batch_size": self.total_batch_size,
-                    "drop_last": self._drop_last,
-                }
+                source = {"dataset": self.dataset, "batch_size": self.total_batch_size, "drop_last": self._drop_last}
+                source["collate_fn"] = take
             else:
-                source = {"dataset": _Indices(), "batch_sampler": self._order}
-                take = replace(take, indexed=self.dataset)
-            self._loaders[self.fill] = DataLoader(**source, collate_fn=take, **self._options)
+                source = {"dataset": take, "batch_size": None, "sampler": self._order, "collate_fn": tuple}
+            self._loaders[self.fill] = DataLoader(**source, **self._options)
         return self._loaders[self.fill]
 
 
