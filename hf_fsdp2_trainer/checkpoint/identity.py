@@ -17,7 +17,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from transformers import TrainingArguments
 
-from ..data.types import Examples
+from ..data.cache.store import StoredExamples
 from ..models.names import unwrap
 from ..models.source import Source
 from ..parallel.sharded_model import ShardedModel
@@ -98,7 +98,9 @@ def describe_run(
     return as_json({"model": origin, "fixed": fixed, "adjustable": schedule, "hints": hints})
 
 
-def describe_examples(examples: Examples, batch_size: int, config: DataConfig) -> tuple[dict[str, Any], dict[str, Any]]:
+def describe_examples(
+    examples: StoredExamples, batch_size: int, config: DataConfig
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings, and hints that may explain a difference in the data."""
     settings = {
         "data.train": f"{len(examples)} examples, hash {examples.fingerprint}",

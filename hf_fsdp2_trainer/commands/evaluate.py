@@ -10,9 +10,10 @@ import torch
 from peft import LoraConfig
 
 from ..data.cache.bad_rows import UndecodableRows
+from ..data.cache.store import StoredExamples
 from ..data.chat.answers import without_reasoning
 from ..data.chat.scoring import exact_match, relaxed_match
-from ..data.types import BadRow, Examples, MediaCodec, Prompt
+from ..data.types import BadRow, MediaCodec, Prompt
 from ..models.generation import answer, room_for, stop_at
 from ..models.source import Source
 from ..parallel.assembly import assemble, resolve_precision
@@ -62,7 +63,7 @@ def run(recipe: Recipe, json: bool = False) -> int:
     return 0
 
 
-def _prompts(examples: Examples) -> list[Prompt]:
+def _prompts(examples: StoredExamples) -> list[Prompt]:
     prompts = [prompt for index in range(len(examples)) if (prompt := examples.prompt(index)) is not None]
     if not prompts:
         raise UserError("data.eval has no row with a question and an answer. Plain text can't be scored.")

@@ -67,12 +67,10 @@ class Prompt:
 class MediaCodec(Protocol):
     """How one vision model wants its images and videos. Picklable, for loader workers."""
 
-    @property
-    def fingerprint(self) -> str:
-        """Changes whenever `expand` could answer differently."""
-
-    def placeholder(self, kind: MediaKind) -> str:
-        """The special token that the chat template writes once for each image or video."""
+    fingerprint: str
+    """Changes whenever `expand` could answer differently."""
+    placeholders: dict[MediaKind, str]
+    """The special token that the chat template writes once for each image or video."""
 
     def expand(self, media: Media) -> tuple[str, int]:
         """The text that replaces the placeholder, and the patches that the vision tower will see.
@@ -88,30 +86,3 @@ class MediaCodec(Protocol):
 
         Without `packed` there is one example, and the model works out the positions itself.
         """
-
-
-class Examples(Protocol):
-    """Tokenised rows in file order, memory-mapped. Cheap to pickle."""
-
-    @property
-    def lengths(self) -> np.ndarray:
-        """Tokens in each example."""
-
-    @property
-    def label_counts(self) -> np.ndarray:
-        """Labels in each example, its first position aside. Never 0."""
-
-    @property
-    def patches(self) -> np.ndarray:
-        """What the vision tower sees of each example."""
-
-    @property
-    def fingerprint(self) -> str:
-        """A hash of the content: the same on any machine, wherever the files lie."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int) -> Example: ...
-
-    def prompt(self, index: int) -> Prompt | None:
-        """For evaluation data. None for a row that has no prompt, such as plain text."""

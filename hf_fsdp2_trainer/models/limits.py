@@ -39,8 +39,8 @@ def check_examples(model: nn.Module, examples: StoredExamples) -> None:
             f"positions for {limit:,}.\nSet data.max_length={limit} to cut such examples, or shorten them."
         )
     for table, what, highest in (
-        (plain.get_input_embeddings(), "embeddings have", examples.highest_tokens),
-        (plain.get_output_embeddings(), "output head has", examples.highest_labels),
+        (plain.get_input_embeddings(), "embeddings have", examples.column("highest_token")),
+        (plain.get_output_embeddings(), "output head has", examples.column("highest_label")),
     ):
         if (weight := getattr(table, "weight", None)) is not None and (over := highest >= len(weight)).any():
             first = int(over.argmax())

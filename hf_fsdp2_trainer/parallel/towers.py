@@ -34,7 +34,7 @@ def keep_towers_in_step(model: nn.Module) -> None:
         return
     hooks = _InStep(family)
     body.register_forward_pre_hook(hooks.before_body, with_kwargs=True)
-    getattr(body, family.tower).register_forward_pre_hook(hooks.before_tower, prepend=True)
+    getattr(body, family.image_modules[0]).register_forward_pre_hook(hooks.before_tower, prepend=True)
 
 
 class _InStep:
@@ -59,7 +59,7 @@ class _InStep:
 
     def _encode(self, body: nn.Module, args: Any, kwargs: dict[str, Any], *, has_pixels: bool) -> dict[str, Any]:
         # `enable_input_require_grads` would make even a frozen tower keep its activations.
-        modules = self.family.image_modules(body)
+        modules = [getattr(body, name) for name in self.family.image_modules]
         learns = any(weight.requires_grad for module in modules for weight in module.parameters())
         self.agreed = True
         try:

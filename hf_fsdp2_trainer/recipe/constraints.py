@@ -14,11 +14,8 @@ def _not_a_switch(value: Any) -> Any:
     return value
 
 
-def _path_as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
+_PATH_AS_TEXT = BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
 Count = Annotated[int, Field(gt=0), BeforeValidator(_not_a_switch)]
 CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_not_a_switch)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_switch)]
-PathText = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
+PathText = Annotated[str, Field(min_length=1), _PATH_AS_TEXT]

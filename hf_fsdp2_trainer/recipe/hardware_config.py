@@ -20,16 +20,8 @@ def parse_size(text: Any) -> int:
     return size
 
 
-def _a_size(text: Any) -> Any:
-    parse_size(text)
-    return text
-
-
-def _upper(name: Any) -> Any:
-    return name.upper() if isinstance(name, str) else name
-
-
-Size = Annotated[str, BeforeValidator(_a_size)]
+Size = Annotated[str, BeforeValidator(lambda text: parse_size(text) and text)]
+_ANY_CASE = BeforeValidator(lambda name: name.upper() if isinstance(name, str) else name)
 
 
 @dataclass(config=STRICT_KEYS)
@@ -42,7 +34,7 @@ class Hardware:
     gpus_per_node: Count = 8
     host_memory: Size | None = None
     """Of one node. When it is given, a plan that needs more does not fit."""
-    gpu: Annotated[Literal["A100", "H100", "H200"], BeforeValidator(_upper)] | None = None
+    gpu: Annotated[Literal["A100", "H100", "H200"], _ANY_CASE] | None = None
     """The card to estimate speed for. None gives no estimate."""
     network: Positive | None = None
     """Gbit/s for each GPU between nodes. None is 200 for A100, and 400 for H100 and H200."""

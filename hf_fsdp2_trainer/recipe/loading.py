@@ -1,7 +1,6 @@
 """A recipe: the trainer's arguments, written in YAML. Reading one imports no torch."""
 
 import dataclasses
-import enum
 import glob
 import os
 import typing
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic_core import to_jsonable_python
 from ruamel.yaml import YAML
 
 from ..runtime.errors import UserError
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from peft import LoraConfig
     from transformers import TrainingArguments
 
+T = typing.TypeVar("T")
 _SECTIONS: dict[str, Any] = {
     "model": ModelConfig,
     "data": DataConfig,
@@ -65,10 +66,7 @@ class Recipe:
         from peft import LoraConfig
 
         values = self._checked("lora", self.lora, LoraConfig, lora_alpha=int | float)
-        try:
-            return LoraConfig(**values)
-        except (TypeError, ValueError) as error:
-            raise UserError(f"{self.path}: lora: {error}") from None
+        return self.arguments_as(LoraConfig, values, "lora")
 
     def training_values(self) -> dict[str, Any]:
         """The `training` section, checked. Touches no device."""
@@ -95,11 +93,11 @@ class Recipe:
             devices.start("cpu" if values["use_cpu"] else None, values.get("ddp_timeout", 1800))
         return self.arguments_as(TrainingArguments, values)
 
-    def arguments_as(self, kind: "type[TrainingArguments]", values: dict[str, Any]) -> "TrainingArguments":
+    def arguments_as(self, kind: type[T], values: dict[str, Any], section: str = "training") -> T:
         try:
             return kind(**values)
         except (TypeError, ValueError) as error:
-            raise UserError(f"{self.path}: training: {error}") from None
+            raise UserError(f"{self.path}: {section}: {error}") from None
 
     def _checked(self, section: str, values: dict[str, Any], kind: Any, **wider: Any) -> dict[str, Any]:
         """Keys and types, by another library's dataclass."""
@@ -120,28 +118,21 @@ class Recipe:
         from .training_fields import AS_STOCK
 
         names = [field.name for field in dataclasses.fields(args) if field.name in AS_STOCK - set(_NOT_RECORDED)]
-        lora = self.peft_config()
+        lora = config.to_dict() if (config := self.peft_config()) else {}
+        lora = {key: sorted(value) if isinstance(value, set) else value for key, value in lora.items()}
         values = {
             **{name: dataclasses.asdict(getattr(self, name)) for name in _SECTIONS},
-            "lora": lora and {key: value for key, value in lora.to_dict().items() if value not in (None, {})},
+            "lora": {key: value for key, value in lora.items() if value not in (None, {})} or None,
             "training": {name: getattr(args, name) for name in names},
             "save_every_minutes": self.save_every_minutes,
             "profile": self.profile,
         }
         yaml = YAML(pure=True)
         yaml.default_flow_style = False
-        yaml.dump(_plain(values), path.with_suffix(".new"))
+        yaml.dump(to_jsonable_python(values), path.with_suffix(".new"))
         if not (path.exists() and path.samefile(self.path)):  # never over the user's own file
             path.with_suffix(".new").replace(path)
         path.with_suffix(".new").unlink(missing_ok=True)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple | set):
-        return [_plain(each) for each in (sorted(value) if isinstance(value, set) else value)]
-    return value.value if isinstance(value, enum.Enum) else value
 
 
 def load_recipe(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
@@ -163,11 +154,8 @@ def load_recipe(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
         key: _validated(path, key, kind, _lower_choices(values.get(key) or {})) for key, kind in _SECTIONS.items()
     }
     lora, evaluates = values.get("lora"), sections["data"].eval is not None
-    if (
-        sections["sharding"].quantize
-        and lora is None
-        and not Path(sections["model"].name, "adapter_config.json").is_file()
-    ):
+    adapter = Path(sections["model"].name, "adapter_config.json")
+    if sections["sharding"].quantize and lora is None and not adapter.is_file():
         raise UserError(f"{path}: sharding.quantize freezes the weights that it packs, so it needs a lora section.")
     defaults = {
         "num_train_epochs": 1,
@@ -181,16 +169,10 @@ def load_recipe(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
         "restore_callback_states_from_checkpoint": True,
         "eval_strategy": "no" if not evaluates else "steps" if values["training"].get("eval_steps") else "epoch",
     }
-    return Recipe(
-        **sections,
-        lora=lora,
-        training=defaults | values["training"],
-        save_every_minutes=_validated(
-            path, "save_every_minutes", Positive | None, values.get("save_every_minutes", 30)
-        ),
-        profile=_validated(path, "profile", bool, values.get("profile", False)),
-        path=path,
-    )
+    minutes = _validated(path, "save_every_minutes", Positive | None, values.get("save_every_minutes", 30))
+    profile = _validated(path, "profile", bool, values.get("profile", False))
+    training = defaults | values["training"]
+    return Recipe(**sections, lora=lora, training=training, save_every_minutes=minutes, profile=profile, path=path)
 
 
 def _fields(kind: Any) -> list[str]:

@@ -7,7 +7,7 @@ from transformers import TrainingArguments
 
 from ..data.batch.schedule import Schedule, batch_size_of
 from ..data.cache.preparation import prepare_data
-from ..data.types import Examples
+from ..data.cache.store import StoredExamples
 from ..models.build import apply_chat_template, load_config, load_processor
 from ..models.families import make_codec
 from ..models.hub import locate, source_of_loaded
@@ -56,10 +56,10 @@ class PackedData:
         preflight.check_data(config, args, self.train, self._eval_sets)
 
     @property
-    def _eval_sets(self) -> list[Examples]:
+    def _eval_sets(self) -> list[StoredExamples]:
         return list(self.eval.values()) if isinstance(self.eval, dict) else [self.eval] * (self.eval is not None)
 
-    def training_examples(self) -> Examples:
+    def training_examples(self) -> StoredExamples:
         if self.train is None:
             raise UserError("There is nothing to train on. Pass train_dataset, or set data.train.")
         return self.train
@@ -68,11 +68,11 @@ class PackedData:
         seed = data_seed(args) if self.config.shuffle else None
         return Schedule(len(self.training_examples()), self.batch_size, seed, args.dataloader_drop_last)
 
-    def examples_of(self, rows: Any) -> Examples:
+    def examples_of(self, rows: Any) -> StoredExamples:
         """What is handed to `evaluate`: our own examples, or raw rows."""
         return rows if any(rows is each for each in (self.train, *self._eval_sets)) else self._prepare(rows)
 
-    def _prepare(self, rows: Any) -> Examples:
+    def _prepare(self, rows: Any) -> StoredExamples:
         config = replace(self.config, train=None, eval=None)
         prepared = prepare_data(config, self.processor, codec=self.codec, eval_rows=rows, need_train=False)
         for note in prepared.notes:

@@ -16,7 +16,8 @@ from ..checkpoint import identity
 from ..data.batch.loader import Step, StepLoader, Steps
 from ..data.batch.schedule import Schedule
 from ..data.cache.bad_rows import UndecodableRows
-from ..data.types import Examples, Prompt
+from ..data.cache.store import StoredExamples
+from ..data.types import Prompt
 from ..models.build import tokenizer_of
 from ..models.generation import answer, room_for, stop_at
 from ..parallel.sharded_model import ShardedModel
@@ -57,7 +58,7 @@ class PackedFeed(Feed):
     def summarise(self, steps: int) -> None:
         describe_data(self._train_steps, steps, self.data.notes, self.runner)
 
-    def _steps(self, examples: Examples, schedule: Schedule) -> Steps:
+    def _steps(self, examples: StoredExamples, schedule: Schedule) -> Steps:
         budget = None if self.runner.why_not_packed else self._config.token_budget
         layout = self._layout
         return Steps(examples, schedule, self._costs, budget, self.data.codec, layout.data_rank, layout.data_size)
@@ -117,7 +118,7 @@ class PackedFeed(Feed):
         rows = [self.data.training_examples()[index].where for index in sorted(self._step.indices)]
         return "; ".join(rows[:64]) + (f"; and {len(rows) - 64} more" if len(rows) > 64 else "")
 
-    def _without_bad_rows(self, step: Step, examples: Examples) -> Step:
+    def _without_bad_rows(self, step: Step, examples: StoredExamples) -> Step:
         """Tell all ranks of the examples that one of them could not decode."""
         if self.data.codec is None or not ranks.largest([len(step.bad)])[0]:
             return step
@@ -148,7 +149,7 @@ class PackedFeed(Feed):
         metrics = {f"{prefix}_{name}": total / count for name, total in zip(sums[0], totals, strict=True)}
         return EvalLoopOutput(None, None, metrics, examples)
 
-    def _generate(self, examples: Examples) -> tuple[list[Prompt], list[str]]:
+    def _generate(self, examples: StoredExamples) -> tuple[list[Prompt], list[str]]:
         """The first `data.eval_generations` rows that have a prompt, and the model's answers."""
         bad = self._undecodable.get(examples.fingerprint, ())
         found = filter(None, (examples.prompt(index) for index in range(len(examples)) if index not in bad))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from transformers import PreTrainedConfig, TrainingArguments
 
 from ..data.batch.schedule import batch_size_of
-from ..data.types import Examples
+from ..data.cache.store import StoredExamples
 from ..recipe.data_config import DataConfig
 from ..runtime.errors import UserError
 
@@ -18,7 +18,9 @@ def check_config(config: PreTrainedConfig) -> None:
         )
 
 
-def check_data(config: DataConfig, args: TrainingArguments, train: Examples | None, evals: Sequence[Examples]) -> None:
+def check_data(
+    config: DataConfig, args: TrainingArguments, train: StoredExamples | None, evals: Sequence[StoredExamples]
+) -> None:
     if not evals and (config.eval_generations or args.eval_strategy != "no" or args.eval_on_start):
         raise UserError(
             "An evaluation is asked for (data.eval_generations, training.eval_strategy or "

@@ -34,7 +34,7 @@ def ours(codec, processor, one):
     media = [media_of(part[part["type"]], part["type"]) for part in parts]
     text, rest, patches = "", processor.apply_chat_template(one["messages"]), 0
     for item in media:
-        before, rest = rest.split(codec.placeholder(item.kind), 1)
+        before, rest = rest.split(codec.placeholders[item.kind], 1)
         expansion, count = codec.expand(item)
         text, patches = text + before + expansion, patches + count
     ids = np.array(processor.tokenizer(text + rest).input_ids)

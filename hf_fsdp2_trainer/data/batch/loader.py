@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from ..types import IGNORE, BadRow, Example, Examples, MediaCodec
+from ..cache.store import StoredExamples
+from ..types import IGNORE, BadRow, Example, MediaCodec
 from .packing import Round, busy_and_elapsed, deal
 from .prefixes import SharedPrefixes, share_prefixes
 from .schedule import Schedule
@@ -60,7 +61,7 @@ class Costs:
     flops: float = 0.0
     """Operations in one unit."""
 
-    def of(self, examples: Examples, indices: np.ndarray) -> list[float]:
+    def of(self, examples: StoredExamples, indices: np.ndarray) -> list[float]:
         lengths = examples.lengths[indices].astype(np.float64)
         attention = self.per_token_pair * lengths**2
         ends = self.per_label * examples.label_counts[indices] + self.per_patch * examples.patches[indices]
@@ -97,7 +98,7 @@ def _shortened(batch: MicroBatch, examples: list[Example]) -> MicroBatch:
 class Steps:
     """Makes the step for an `(epoch, step)`. Loader workers get a copy."""
 
-    examples: Examples
+    examples: StoredExamples
     schedule: Schedule
     costs: Costs
     budget: int | None
@@ -119,18 +120,16 @@ class Steps:
         return Step(batches, len(indices), tokens, labels, tuple(indices.tolist()), bad)
 
     def _micro_batch(self, indices: list[int], bad: dict[int, str]) -> MicroBatch:
-        if self.codec is None:
-            examples = [self.examples[index] for index in indices]
-            return _shortened(join(examples), examples)
         examples, decoded = [], []
         for index in indices:
             example = self.examples[index]
             try:
-                decoded.append(self.codec.decode(example.input_ids, example.media))
+                decoded.append(self.codec.decode(example.input_ids, example.media) if self.codec else {})
                 examples.append(example)
             except BadRow as error:
                 bad[index] = f"{example.where}: {error}"
-        return _shortened(join(examples, self.codec.collate(decoded, packed=True) if examples else None), examples)
+        extras = self.codec.collate(decoded, packed=True) if self.codec and examples else None
+        return _shortened(join(examples, extras), examples)
 
     def busy_share(self, sample: int = 50) -> float:
         """The share of the time that the mean rank has work, over the first steps."""

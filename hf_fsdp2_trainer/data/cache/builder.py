@@ -4,13 +4,13 @@ import functools
 import itertools
 import json
 import time
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import xxhash
 from rich import progress
 
@@ -18,25 +18,19 @@ from ...recipe.data_config import DataConfig
 from ...runtime import console
 from ...runtime.errors import UserError
 from ..chat.tokens import fingerprint_of
-from ..read.columns import UnskippableRow
+from ..read.columns import Row, UnskippableRow
 from ..read.row_sources import RawRow, RowSource
 from ..types import BadRow, MediaCodec, tokenizer_of
-from . import entries, source_report, workers
+from . import entries, workers
 from .bad_rows import too_many_bad
 from .encode import RowEncoder, RowFindings, template_of
-from .store import ExampleBlock
+from .entries import EncodedBatch
+from .source_report import SourceReport
 
 CACHE_VERSION = 2
 """Raise it whenever the same rows and settings give other examples, notes or files."""
 BATCH_ROWS = 256
 _BATCH_BYTES = 2**20
-
-
-class _EncodedBatch(NamedTuple):
-    arrays: dict[str, np.ndarray]
-    tally: entries.Tally
-    bad: list[entries.RowFault]
-    files: list[str]
 
 
 class CacheBuilder:
@@ -53,89 +47,70 @@ class CacheBuilder:
     @functools.cached_property
     def _settings(self) -> list[Any]:
         """All that the tokens depend on, beside the data."""
+        tokenizer = [type(self.processor).__name__, fingerprint_of(tokenizer_of(self.processor))]
         return [
             [CACHE_VERSION, version("transformers"), version("tokenizers")],
-            [
-                type(self.processor).__name__,
-                fingerprint_of(tokenizer_of(self.processor)),
-                template_of(self.processor),
-            ],
+            [*tokenizer, template_of(self.processor)],
             [self.config.system, self.config.train_on, self.config.max_length],
             self.codec.fingerprint if self.codec else None,
         ]
 
-    def build(self, source: RowSource, *, questions: bool, to_the_end: bool) -> Path:
+    def build(self, source: RowSource, *, questions: bool, to_the_end: bool) -> SourceReport:
         """Unless `to_the_end`, `on_bad_row: stop` stops at the first batch that has a bad row."""
         digest = source.digest()
         described = json.dumps([self._settings, digest, source.columns, questions], sort_keys=True)
         key = xxhash.xxh3_128_hexdigest(described.encode())
-        folders = [[*([folder] if folder else []), Path.cwd()] for folder in source.folders()]
+        folders = [[*([folder] if folder else []), Path.cwd()] for folder in source.folders]
         flat = [str(folder) for folder in dict.fromkeys(itertools.chain(*folders))]
         for found in entries.find(self.root, key, flat) if digest else ():
             # A source that was refused gets another try: its downloads may work now.
             tally = entries.tally_of(found)
             if not too_many_bad(tally.bad, tally.rows, skip=self.config.on_bad_row == "skip"):
-                return found
-        try:
+                return SourceReport(source.name, source.places, found, tally)
+        with self._writing():
             writer = entries.EntryWriter(self.root)
+        work = functools.partial(self._encode, source, folders, questions)
+        with writer, closing(_with_progress(workers.in_order(work, _batches(source.rows())), source)) as batches:
+            report = SourceReport(source.name, source.places, writer.scratch, writer.tally)
+            for batch in batches:
+                with self._writing():
+                    writer.add(batch)
+                if not to_the_end and batch.bad and self.config.on_bad_row == "stop":
+                    raise report.refusal(self.config, whole=False)
+            with self._writing():
+                return replace(report, folder=writer.finish(key, flat))
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
-            raise self._unwritable(error) from None
-        work = functools.partial(self._encode, source.columns, source.places(), folders, questions)
-        with (
-            writer,
-            _TokenisingBar(source) as bar,
-            closing(workers.in_order(work, _batches(source.rows()))) as results,
-        ):
-            listed: list[entries.RowFault] = []
-            for done in results:
-                try:
-                    writer.add(*done)
-                except OSError as error:
-                    raise self._unwritable(error) from None
-                bar.advance(done.tally.rows)
-                tally = writer.tally
-                listed += done.bad[: source_report.LISTED - len(listed)]
-                if not to_the_end and tally.bad and self.config.on_bad_row == "stop":
-                    raise source_report.refusal(source.name, source.places(), tally, listed, self.config, whole=False)
-            return writer.finish(key, flat)
+            raise UserError(
+                f"The data cache {self.root} can't be written: {error.strerror}. Set data.cache_dir to another folder."
+            ) from None
 
-    def _unwritable(self, error: OSError) -> UserError:
-        return UserError(
-            f"The data cache {self.root} can't be written: {error.strerror}. Set data.cache_dir to another folder."
-        )
-
-    def _encode(
-        self,
-        columns: dict[str, str],
-        places: list[str],
-        folders: list[list[Path]],
-        questions: bool,
-        batch: list[RawRow],
-    ) -> _EncodedBatch:
-        block, tally = ExampleBlock(), entries.Tally(rows=len(batch))
-        bad: list[entries.RowFault] = []
-        files: list[str] = []
+    def _encode(self, source: RowSource, dirs: list[list[Path]], questions: bool, rows: list[RawRow]) -> EncodedBatch:
+        batch = EncodedBatch(tally := entries.Tally(rows=len(rows)))
         self._encoder.start_batch()
-        for row, (file, position, value) in enumerate(batch):
-            findings = RowFindings()
+        for row, (file, position, value) in enumerate(rows):
+            findings = RowFindings(files=batch.files)
             try:
                 if isinstance(value, BadRow):
                     raise value
-                examples = self._encoder.encode(value, columns, folders[file], findings, questions=questions)
+                examples = self._encoder.encode(Row(value, source.columns), dirs[file], findings, questions=questions)
             except UnskippableRow as error:
-                raise UserError(f"{places[file]} {position}: {error}") from None
+                raise UserError(f"{source.places[file]} {position}: {error}") from None
             except BadRow as error:
-                bad.append(entries.RowFault(file, position, str(error)))
-            else:
-                for example in examples:
-                    block.add(example, row, file, position, self.root)
-                tally.cut_tokens += findings.cut_tokens
-                for fact in findings.facts:
-                    tally.facts[fact] += 1
-                    tally.first.setdefault(fact, (file, position))
-            files += findings.files
-        tally.bad = len(bad)
-        return _EncodedBatch(block.arrays(), tally, bad, files)
+                batch.bad.append(entries.RowFault(file, position, str(error)))
+                continue
+            for example in examples:
+                batch.examples.add(example, row, file, position, self.root)
+            tally.cut_tokens += findings.cut_tokens
+            for fact in findings.facts:
+                tally.facts[fact] += 1
+                tally.first.setdefault(fact, (file, position))
+        tally.bad = len(batch.bad)
+        return batch
 
 
 def _batches(rows: Iterator[RawRow]) -> Iterator[list[RawRow]]:
@@ -162,42 +137,28 @@ def _size_of(value: Any) -> int:
     return 3 * value.width * value.height if hasattr(value, "getbands") else 8  # A decoded PIL image.
 
 
-class _TokenisingBar:
+def _with_progress(batches: Generator[EncodedBatch], source: RowSource) -> Generator[EncodedBatch]:
     """A bar on a terminal, and a line now and then in a log. It starts no thread, as workers are forked."""
-
-    def __init__(self, source: RowSource) -> None:
-        self._label = console.printable(f"Tokenising {source.name}")
-        self._total = source.count()
-        self._rows = 0
-        self._shown = time.monotonic()
-        self._bar = progress.Progress(
-            progress.TextColumn("{task.description}", markup=False),
-            progress.BarColumn(),
-            progress.TextColumn("{task.completed:,} rows"),
-            progress.TimeRemainingColumn(),
-            console=console.console,
-            auto_refresh=False,
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
-        )
-        self._task = self._bar.add_task(self._label, total=self._total)
-        self._live = console.console.is_terminal
-
-    def __enter__(self) -> "_TokenisingBar":
-        if self._live:
-            self._bar.start()
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        if self._live:
-            self._bar.stop()
-
-    def advance(self, rows: int) -> None:
-        self._rows += rows
-        if time.monotonic() - self._shown > (0.2 if self._live else 15):
-            self._shown = time.monotonic()
-            if self._live:
-                self._bar.update(self._task, completed=self._rows, refresh=True)
-            else:
-                console.say(f"{self._label}: {self._rows:,}{f' of {self._total:,}' if self._total else ''} rows")
+    live, label = console.console.is_terminal, console.printable(f"Tokenising {source.name}")
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TextColumn("{task.completed:,} rows"),
+        progress.TimeRemainingColumn(),
+        console=console.console,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+        disable=not live,
+    )
+    task, rows, shown = bar.add_task(label, total=source.count), 0, time.monotonic()
+    with bar, closing(batches):
+        for batch in batches:
+            yield batch
+            rows += batch.tally.rows
+            if time.monotonic() - shown > (0.2 if live else 15):
+                shown = time.monotonic()
+                bar.update(task, completed=rows, refresh=True)
+                if not live:
+                    console.say(f"{label}: {rows:,}{f' of {source.count:,}' if source.count else ''} rows")

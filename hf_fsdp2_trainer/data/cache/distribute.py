@@ -2,8 +2,8 @@
 
 import functools
 import os
-import shutil
 import socket
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -45,34 +45,26 @@ def _copy(root: Path, name: str, files: list[tuple[str, int]], receivers: list[i
 
 
 def _receive(root: Path, name: str, files: list[tuple[str, int]]) -> None:
-    def blocks_of(size: int) -> list[int]:
-        return [min(_BLOCK, size - start) for start in range(0, size, _BLOCK)]
+    def blocks() -> Iterator[torch.Tensor]:
+        for length in (min(_BLOCK, size - start) for _, size in files for start in range(0, size, _BLOCK)):
+            dist.recv(block := torch.empty(length, dtype=torch.uint8, device="cpu"), 0, group=ranks.host_group())
+            yield block
 
-    def next_block() -> torch.Tensor:
-        tensor = torch.empty(next(sizes), dtype=torch.uint8, device="cpu")
-        dist.recv(tensor, 0, group=ranks.host_group())
-        return tensor
-
-    sizes = iter([block for _, size in files for block in blocks_of(size)])
-    scratch = None
+    incoming = blocks()
     try:
-        scratch = entries.scratch_folder(root)
-        for relative, size in files:
-            path = scratch / Path(relative).name
-            with path.open("wb") as file:
-                for _ in blocks_of(size):
-                    file.write(next_block().numpy().data)
-            if Path(relative).parts[0] != name:
-                (root / relative).parent.mkdir(parents=True, exist_ok=True)
-                path.replace(root / relative)
-        entries.publish(scratch, root / name)
+        with entries.scratch_folder(root) as scratch:
+            for relative, size in files:
+                with (path := scratch / Path(relative).name).open("wb") as file:
+                    while file.tell() < size:
+                        file.write(next(incoming).numpy().data)
+                if Path(relative).parts[0] != name:
+                    (root / relative).parent.mkdir(parents=True, exist_ok=True)
+                    path.replace(root / relative)
+            entries.publish(scratch, root / name)
     except OSError as error:
-        for size in sizes:  # Rank 0 is still sending, and would wait for ever.
-            dist.recv(torch.empty(size, dtype=torch.uint8, device="cpu"), 0, group=ranks.host_group())
+        for _ in incoming:  # Rank 0 is still sending, and would wait for ever.
+            pass
         raise UserError(
             f"The data cache {root} can't be written on {socket.gethostname()}: {error.strerror}. "
             "Set data.cache_dir to another folder."
         ) from None
-    finally:
-        if scratch is not None:
-            shutil.rmtree(scratch, ignore_errors=True)

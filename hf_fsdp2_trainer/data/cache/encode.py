@@ -2,15 +2,16 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from ...recipe.data_config import DataConfig
 from ...runtime.errors import UserError
 from ..chat.answers import visible_text, without_reasoning
-from ..chat.conversation import Conversation, Document, Tokenised, Turn
+from ..chat.conversation import Call, Conversation, Tokenised, Turn
 from ..chat.formats import read_row
 from ..chat.labels import Labeller, TextSpan
 from ..chat.messages import ROLES
@@ -19,18 +20,10 @@ from ..chat.template import Template
 from ..chat.tokens import SpanTokenizer
 from ..media.placement import ExpandedMedia, MediaPlacer
 from ..read.columns import Row, UnskippableRow
-from ..types import BadRow, Media, MediaCodec, tokenizer_of
+from ..types import BadRow, Media, MediaCodec, Prompt, tokenizer_of
 
-
-class Question(NamedTuple):
-    """A row up to its last answer."""
-
-    ids: list[int]
-    media: tuple[Media, ...]
-    text: str
-    references: tuple[str, ...]
-    openers: tuple[str, ...]
-    reasoning_tokens: int | None
+Located = list[tuple[ExpandedMedia, int, int]]
+"""Each image or video, with the range of its tokens."""
 
 
 @dataclass
@@ -39,7 +32,7 @@ class EncodedExample:
     learned: bytearray
     media: tuple[Media, ...] = ()
     patches: int = 0
-    question: Question | None = None
+    question: Prompt | None = None
 
 
 @dataclass
@@ -75,9 +68,10 @@ class RowEncoder:
                 self._no_template = error
         self._placer = MediaPlacer(codec, self.template, cache_dir) if codec else None
         guarded = {*self.template.framing, *self.template.stops} if self.template else set()
-        self.tokens = SpanTokenizer(tokenizer, guarded | (self._placer.placeholders if self._placer else set()))
+        self._placeholders = sorted(codec.placeholders.values()) if codec else []
+        self.tokens = SpanTokenizer(tokenizer, guarded.union(self._placeholders))
         stops = self.template.stops - self.template.inner_stops if self.template else set()
-        self._stops = {stop: number for stop in stops if (number := self.tokens.id_of(stop)) is not None}
+        self._stops = {stop: self.tokens.ids[stop] for stop in stops if stop in self.tokens.ids}
         # A processor adds the BOS that its template lacks; a tokenizer's `apply_chat_template` does not.
         self._chat_bos = self.tokens.bos if tokenizer is not processor else None
 
@@ -85,20 +79,10 @@ class RowEncoder:
         if self._labeller:
             self._labeller.forget()
 
-    def encode(
-        self,
-        raw: Any,
-        columns: dict[str, str],
-        folders: Sequence[Path],
-        findings: RowFindings,
-        *,
-        questions: bool,
-    ) -> list[EncodedExample]:
+    def encode(self, row: Row, folders: list[Path], findings: RowFindings, *, questions: bool) -> list[EncodedExample]:
         """Raises `BadRow`. A row that has no label gives no example."""
-        row = Row(raw, columns)
         findings.facts.add(f"format:{row.format}")
-        for name in row.unused()[:20]:
-            findings.facts.add(f"unused:{name[:40]}")
+        findings.facts.update(f"unused:{name[:40]}" for name in row.unused()[:20])
         content = read_row(row, system=self.config.system, sees=self._placer is not None)
         if isinstance(content, Conversation):
             for turn in content.turns:
@@ -107,7 +91,7 @@ class RowEncoder:
         else:
             if self.config.system:
                 findings.facts.add("no system")
-            if isinstance(content, Document):
+            if isinstance(content, str):
                 examples = self._document(content, findings)
             else:
                 examples = [self._pretokenised(content, findings)]
@@ -128,9 +112,9 @@ class RowEncoder:
             )
         return self._cut(EncodedExample(row.ids, bytearray(row.learned)), [], findings)
 
-    def _document(self, document: Document, findings: RowFindings) -> list[EncodedExample]:
-        ids, _ = self.tokens.encode([document.text])
-        if self._placer and (token := self._placer.stray_placeholder(document.text)):
+    def _document(self, text: str, findings: RowFindings) -> list[EncodedExample]:
+        ids, _ = self.tokens.encode([text])
+        if token := next((token for token in self._placeholders if token in text), None):
             raise BadRow(f"the text has {token}, but a plain text row has no image or video to put there.")
         opening = [] if self.tokens.bos is None else [self.tokens.bos]
         ids = ids[1:] if opening and ids[:1] == opening else ids
@@ -145,9 +129,7 @@ class RowEncoder:
         parts = [opening + ids[start:end] for start, end in itertools.pairwise(cuts)]
         return [EncodedExample(part, bytearray(b"\1" * len(part))) for part in parts]
 
-    def _chat(
-        self, chat: Conversation, folders: Sequence[Path], findings: RowFindings, questions: bool
-    ) -> EncodedExample:
+    def _chat(self, chat: Conversation, folders: list[Path], findings: RowFindings, questions: bool) -> EncodedExample:
         placed: list[ExpandedMedia] = []
         if attachments := chat.attachments:
             if self._placer is None:
@@ -194,25 +176,21 @@ class RowEncoder:
         return self._cut(example, ranges, findings)
 
     def _escaped(self, chat: Conversation, findings: RowFindings) -> Conversation:
-        escape = self.tokens.escape
-        if not (chat.tools or chat.options or any(map(self._may_need_escapes, chat.turns))):
-            return chat
-        turns = []
-        for turn in chat.turns:
-            parts = [escape(part, thinks=turn.role == "assistant") for part in turn.parts]
-            if parts != turn.parts or turn.reasoning or turn.calls or turn.name or turn.call_id:
-                calls = [type(call)(escape(call.name), escape(call.arguments), escape(call.id)) for call in turn.calls]
-                extras = {key: escape(getattr(turn, key)) for key in ("reasoning", "name", "call_id")}
-                turn = dataclasses.replace(turn, parts=parts, calls=calls, **extras)
-            turns.append(turn)
+        turns, escape = [self._escaped_turn(turn) for turn in chat.turns], self.tokens.escape
         tools, options = escape(chat.tools), escape(chat.options)
-        if turns == chat.turns and tools == chat.tools and options == chat.options:
+        if (turns, tools, options) == (chat.turns, chat.tools, chat.options):
             return chat
         findings.facts.add("spelled")
         return dataclasses.replace(chat, turns=turns, tools=tools, options=options)
 
-    def _may_need_escapes(self, turn: Turn) -> bool:
-        return bool(turn.reasoning or turn.calls or turn.name or turn.call_id) or self.tokens.is_spelled_in(turn.text)
+    def _escaped_turn(self, turn: Turn) -> Turn:
+        if not (turn.reasoning or turn.calls or turn.name or turn.call_id or self.tokens.pattern.search(turn.text)):
+            return turn
+        escape = self.tokens.escape
+        parts = [escape(part, thinks=turn.role == "assistant") for part in turn.parts]
+        calls = [Call(escape(call.name), escape(call.arguments), escape(call.id)) for call in turn.calls]
+        extras = {key: escape(getattr(turn, key)) for key in ("reasoning", "name", "call_id")}
+        return dataclasses.replace(turn, parts=parts, calls=calls, **extras)
 
     def _bare_pair(self, chat: Conversation) -> tuple[str, dict[int, list[TextSpan]]]:
         """With no chat template, a completion continues its prompt."""
@@ -229,8 +207,8 @@ class RowEncoder:
 
     def _tokenise(
         self, text: str, spans: list[TextSpan], placed: list[ExpandedMedia], *, invert: bool = False
-    ) -> tuple[EncodedExample, list[tuple[ExpandedMedia, int, int]]]:
-        """`spans` are learned, or with `invert` all else is. Also gives where the media are."""
+    ) -> tuple[EncodedExample, Located]:
+        """`spans` are learned, or with `invert` all else is."""
         slots = self._placer.slots(text, placed) if self._placer else []
         edges = sorted({0, len(text), *(edge for span in spans for edge in span), *(e for s in slots for e in s.span)})
         media = {slot.span[0]: slot for slot in slots}
@@ -253,7 +231,7 @@ class RowEncoder:
 
     def _question(
         self, chat: Conversation, shown: Conversation, answer: int, placed: list[ExpandedMedia], written: str
-    ) -> Question | None:
+    ) -> Prompt | None:
         """`written` is the answer as the template has it. None if there is nothing to compare with."""
         turn = shown.turns[answer]
         openers = tuple(sorted(self.template.openers)) if self.template else ("</think>",)
@@ -277,11 +255,9 @@ class RowEncoder:
         may_reason = self.template and self.template.reasons and not text.rstrip().endswith(openers)
         reasoning = len(self.tokens.encode([thought])[0]) if thought or may_reason else None
         media = tuple(one.media for one, _, _ in located)
-        return Question(example.ids, media, asked, references, openers, reasoning)
+        return Prompt(np.array(example.ids), media, "", asked, references, openers, reasoning)
 
-    def _cut(
-        self, example: EncodedExample, located: list[tuple[ExpandedMedia, int, int]], findings: RowFindings
-    ) -> EncodedExample:
+    def _cut(self, example: EncodedExample, located: Located, findings: RowFindings) -> EncodedExample:
         length = self.config.max_length
         if len(example.ids) > length:
             length = next((start for _, start, end in located if start < length < end), length)

@@ -7,15 +7,16 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
+from huggingface_hub import constants
 
-from .store import ARRAYS
+from .store import ARRAYS, INDEX, ExampleBlock
 
 _FILES = (*(f"{name}.bin" for name in ARRAYS), "bad.jsonl", "files.jsonl")
 _ABANDONED_SECONDS = 24 * 3600
@@ -43,21 +44,30 @@ class Tally:
         self.bad += other.bad
         self.cut_tokens += other.cut_tokens
         # Rows can each have columns of their own, and the tally must not grow with them.
-        facts = [
-            f for f in other.facts if f in self.facts or len(self.facts) < 200 or not f.startswith(("unused:", "role:"))
-        ]
-        for fact in facts:
-            self.facts[fact] += other.facts[fact]
-            self.first.setdefault(fact, other.first[fact])
+        has_room = len(self.facts) < 200
+        for fact, rows in other.facts.items():
+            if fact in self.facts or has_room or not fact.startswith(("unused:", "role:")):
+                self.facts[fact] += rows
+                self.first.setdefault(fact, other.first[fact])
+
+
+@dataclass
+class EncodedBatch:
+    """What some rows of a source gave."""
+
+    tally: Tally
+    examples: ExampleBlock = field(default_factory=ExampleBlock)
+    bad: list[RowFault] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
 
 
 def default_root() -> Path:
-    from huggingface_hub import constants
-
     return Path(os.environ.get("HF_ASSETS_CACHE") or constants.HF_ASSETS_CACHE) / "hf-fsdp2-trainer"
 
 
-def scratch_folder(root: Path) -> Path:
+@contextmanager
+def scratch_folder(root: Path) -> Iterator[Path]:
+    """Is removed at the end, unless it has been published."""
     root.mkdir(parents=True, exist_ok=True)
     for old in root.glob("*.partial"):  # Left by a killed run.
         with suppress(OSError, ValueError):
@@ -65,7 +75,10 @@ def scratch_folder(root: Path) -> Path:
                 shutil.rmtree(old)
     folder = root / f"{uuid.uuid4().hex}.partial"
     folder.mkdir()
-    return folder
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def publish(scratch: Path, folder: Path) -> None:
@@ -76,7 +89,6 @@ def publish(scratch: Path, folder: Path) -> None:
     except OSError:
         if not is_whole(folder):  # Else another job has just made the same.
             raise
-        shutil.rmtree(scratch)
 
 
 def _meta(folder: Path) -> dict[str, Any]:
@@ -128,50 +140,43 @@ def tally_of(folder: Path) -> Tally:
     return Tally(**tally | {"facts": Counter(tally["facts"])})
 
 
-class EntryWriter:
+class EntryWriter(ExitStack):
     """Use in a `with` block, which removes whatever `finish` has not published."""
 
     def __init__(self, root: Path) -> None:
+        super().__init__()
         self.tally = Tally()
-        self._root = root
-        self._scratch = scratch_folder(root)
-        self._stack = ExitStack()
-        self._stack.callback(shutil.rmtree, self._scratch, ignore_errors=True)
-        self._files = {name: self._stack.enter_context((self._scratch / name).open("wb")) for name in _FILES}
+        self.scratch = self.enter_context(scratch_folder(root))
+        self._files = {name: self.enter_context((self.scratch / name).open("wb")) for name in _FILES}
         self._content = xxhash.xxh3_64()
 
-    def __enter__(self) -> "EntryWriter":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._stack.close()
-
-    def add(self, arrays: dict[str, np.ndarray], tally: Tally, bad: list[RowFault], files: list[str]) -> None:
-        arrays["index"]["start"] += self._files["learned.bin"].tell()
-        arrays["index"]["extra_start"] += self._files["extras.bin"].tell()
-        arrays["index"]["row"] += self.tally.rows
-        self.tally.add(tally)
-        contents = {f"{name}.bin": array.tobytes() for name, array in arrays.items()}
-        for name, entries in (("bad.jsonl", bad), ("files.jsonl", files)):
-            contents[name] = "".join(json.dumps(entry) + "\n" for entry in entries).encode()
-        for name, content in contents.items():
+    def add(self, batch: EncodedBatch) -> None:
+        block = batch.examples
+        index = np.array(block.entries, INDEX)
+        index["start"] += self._files["learned.bin"].tell()
+        index["extra_start"] += self._files["extras.bin"].tell()
+        index["row"] += self.tally.rows
+        self.tally.add(batch.tally)
+        lines = ("".join(json.dumps(one) + "\n" for one in entries).encode() for entries in (batch.bad, batch.files))
+        contents = (index.tobytes(), block.ids, block.learned, block.extras, *lines)
+        for name, content in zip(_FILES, contents, strict=True):
             self._files[name].write(content)
+            self._files[name].flush()
             self._content.update(content)
 
     def finish(self, key: str, folders: list[str]) -> Path:
         sizes = {name: file.tell() for name, file in self._files.items()}
         for file in self._files.values():
-            file.flush()
             os.fsync(file.fileno())
         meta = {
             "sizes": sizes,
             "tally": vars(self.tally),
             "folders": folders if sizes["files.jsonl"] else None,
-            "state": _state_of(media_files(self._scratch)),
+            "state": _state_of(media_files(self.scratch)),
         }
         text = json.dumps(meta, sort_keys=True)
-        (self._scratch / "meta.json").write_text(text)
+        (self.scratch / "meta.json").write_text(text)
         self._content.update(text.encode())
-        folder = self._root / f"{key}-{self._content.hexdigest()}"
-        publish(self._scratch, folder)
+        folder = self.scratch.parent / f"{key}-{self._content.hexdigest()}"
+        publish(self.scratch, folder)
         return folder

@@ -76,10 +76,10 @@ def prepare_data(
         reports: dict[str, list[SourceReport]] = {side: [] for side in sources}
         for side, own in sources.items():
             for source in own:
-                built = builder.build(source, questions=side == "eval" or bool(fraction), to_the_end=tolerant)
-                reports[side].append(SourceReport(source.name, tuple(source.places()), built, entries.tally_of(built)))
+                report = builder.build(source, questions=side == "eval" or bool(fraction), to_the_end=tolerant)
+                reports[side].append(report)
                 if not tolerant:
-                    reports[side][-1].check(config)
+                    report.check(config)
         return reports
 
     if _in_a_job():
@@ -94,11 +94,12 @@ def prepare_data(
     else:
         reports = tokenise()
 
-    train, held = (_examples(reports[side]) if side in reports else None for side in ("train", "eval"))
+    parts = {side: [CachedSource(one.folder, one.places, one.tally.rows) for one in reports[side]] for side in reports}
+    train, held = (StoredExamples(parts[side]) if side in parts else None for side in ("train", "eval"))
     if fraction and train is not None and (len(train) or not tolerant):
         if len(train) < 2:
             raise UserError(f"data.eval={fraction} holds out part of the training data, which has one example.")
-        train, held = (_examples(reports["train"], Holdout(fraction, seed, side)) for side in (False, True))
+        train, held = (StoredExamples(parts["train"], Holdout(fraction, seed, side)) for side in (False, True))
     every = [report for own in reports.values() for report in own]
     notes = [line for report in every for line in (*report.notes(config), *report.skipped())]
     return Prepared(train if need_train else None, held, notes, reports)
@@ -127,12 +128,3 @@ def _sources(side: str, setting: Any, rows: Any, columns: dict[str, str]) -> lis
     if setting is None:
         raise UserError("There is no training data. Set data.train to a file, a folder or a Hub data set.")
     return find_sources(setting, f"data.{side}", columns)
-
-
-def _examples(reports: list[SourceReport], holdout: Holdout | None = None) -> StoredExamples:
-    parts = []
-    first_row = 0
-    for report in reports:
-        parts.append(CachedSource(report.folder, report.places, first_row))
-        first_row += report.tally.rows
-    return StoredExamples(parts, holdout)

@@ -1,7 +1,7 @@
 """What preparation found, in words."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,47 +14,17 @@ from .bad_rows import ADVICE, MOST_BAD, too_many_bad
 LISTED = 10
 
 
-def _line(places: Sequence[str], bad: entries.RowFault) -> str:
-    return f"{places[bad.file]} {bad.position}: {bad.problem}"
-
-
-def refusal(
-    name: str,
-    places: Sequence[str],
-    tally: entries.Tally,
-    bad: list[entries.RowFault],
-    config: DataConfig,
-    *,
-    whole: bool,
-) -> UserError:
-    lines = [_line(places, bad[0])]
-    among = f"{tally.bad:,} of {'the' if whole else 'the first'} {count(tally.rows, 'row')}"
-    if tally.bad == tally.rows > 1 and len({one.problem for one in bad}) == 1:
-        lines.append(f"The same goes for {'all' if whole else 'the first'} {tally.rows:,} rows.")
-    elif config.on_bad_row == "skip":
-        lines += [_line(places, one) for one in bad[1:3]]
-        lines.append(
-            f"{among} of {name} are bad, and data.on_bad_row=skip leaves out at most {MOST_BAD:.0%}. "
-            "`hf-fsdp2 inspect` lists them all."
-        )
-    else:
-        if tally.bad > 1:
-            lines.append(f"{among} are bad; `hf-fsdp2 inspect` lists them all.")
-        lines.append(ADVICE)
-    return UserError("\n".join(lines))
-
-
 @dataclass(frozen=True)
 class SourceReport:
     """One source."""
 
     name: str
-    places: tuple[str, ...]
+    places: list[str]
     folder: Path
     tally: entries.Tally
 
     def bad_rows(self) -> Iterator[str]:
-        return (_line(self.places, bad) for bad in entries.bad_rows(self.folder))
+        return (f"{self.places[bad.file]} {bad.position}: {bad.problem}" for bad in entries.bad_rows(self.folder))
 
     def fails_as_a_whole(self) -> bool:
         """Every row has the same fault, so that a list of them would say no more than one does."""
@@ -71,10 +41,22 @@ class SourceReport:
         if not tally.rows:
             raise UserError(f"{self.name} has no rows.")
         if too_many_bad(tally.bad, tally.rows, skip=config.on_bad_row == "skip"):
-            listed = list(itertools.islice(entries.bad_rows(self.folder), LISTED))
-            raise refusal(self.name, self.places, tally, listed, config, whole=True)
+            raise self.refusal(config, whole=True)
         if tally.bad + tally.facts["unlabelled"] + tally.facts["cut to nothing"] == tally.rows:
             raise UserError("\n".join([f"{self.name} has no labelled token to learn from.", *self.notes(config)]))
+
+    def refusal(self, config: DataConfig, *, whole: bool) -> UserError:
+        """`whole` says that every row has been read."""
+        tally, (first, *others) = self.tally, itertools.islice(self.bad_rows(), 3)
+        among = f"{tally.bad:,} of {'the' if whole else 'the first'} {count(tally.rows, 'row')}"
+        problems = {bad.problem for bad in itertools.islice(entries.bad_rows(self.folder), LISTED)}
+        if tally.bad == tally.rows > 1 and len(problems) == 1:
+            return UserError(f"{first}\nThe same goes for {'all' if whole else 'the first'} {tally.rows:,} rows.")
+        if config.on_bad_row == "skip":
+            limit = f"{among} of {self.name} are bad, and data.on_bad_row=skip leaves out at most {MOST_BAD:.0%}."
+            return UserError("\n".join([first, *others, f"{limit} `hf-fsdp2 inspect` lists them all."]))
+        more = f"{among} are bad; `hf-fsdp2 inspect` lists them all.\n" if others else ""
+        return UserError(f"{first}\n{more}{ADVICE}")
 
     def _rows(self, fact: str) -> str:
         file, position = self.tally.first[fact]

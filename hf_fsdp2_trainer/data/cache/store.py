@@ -6,16 +6,14 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from ..read.values import shared_length
 from ..types import IGNORE, Example, Media, Prompt
-
-if TYPE_CHECKING:
-    from .encode import EncodedExample
+from .encode import EncodedExample
 
 INDEX = np.dtype(
     [
@@ -45,7 +43,7 @@ class ExampleBlock:
     learned: bytearray = field(default_factory=bytearray)
     extras: bytearray = field(default_factory=bytearray)
 
-    def add(self, example: "EncodedExample", row: int, file: int, position: int, root: Path) -> None:
+    def add(self, example: EncodedExample, row: int, file: int, position: int, root: Path) -> None:
         extra = _pack(example, root) if example.media or example.question else b""
         ids = np.array(example.ids, ARRAYS["ids"])
         digest = xxhash.xxh3_64(ids.tobytes() + example.learned)
@@ -60,21 +58,13 @@ class ExampleBlock:
         self.learned += example.learned
         self.extras += extra
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        return {
-            "index": np.array(self.entries, INDEX),
-            "ids": np.frombuffer(self.ids, ARRAYS["ids"]),
-            "learned": np.frombuffer(self.learned, np.uint8),
-            "extras": np.frombuffer(self.extras, np.uint8),
-        }
-
 
 def _sample_of(path: str) -> bytes:
     with open(path, "rb") as file:
         return b"%d " % os.fstat(file.fileno()).st_size + file.read(2**16)
 
 
-def _pack(example: "EncodedExample", root: Path) -> bytes:
+def _pack(example: EncodedExample, root: Path) -> bytes:
     """A line of JSON, then the embedded files. Downloads are named from the cache's root, which can move."""
     blobs = bytearray()
 
@@ -93,32 +83,37 @@ def _pack(example: "EncodedExample", root: Path) -> bytes:
         "shown": len(example.media),
     }
     if question:
-        shared = shared_length(question.ids, example.ids)
-        head["question"] = [
-            shared,
-            question.ids[shared:],
-            len(question.media),
-            question.text,
-            question.references,
-            question.openers,
-            question.reasoning_tokens,
-        ]
+        ids = question.input_ids.tolist()
+        shared = shared_length(ids, example.ids)
+        answer = question.references, question.openers, question.reasoning_tokens
+        head["question"] = [shared, ids[shared:], len(question.media), question.question, *answer]
     return json.dumps(head).encode() + b"\n" + blobs
 
 
-@dataclass(frozen=True)
 class CachedSource:
     """The examples of one source."""
 
-    folder: Path
-    places: tuple[str, ...]
-    first_row: int = 0
+    def __init__(self, folder: Path, places: list[str], rows: int) -> None:
+        self.folder, self.places, self.rows = folder, places, rows
+        self.index, self.ids, self.learned, self.extras = map(self._mapped, ARRAYS)
 
-    def array(self, name: str) -> np.ndarray:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CachedSource, (self.folder, self.places, self.rows)
+
+    def _mapped(self, name: str) -> np.ndarray:
         path = self.folder / f"{name}.bin"
-        if not path.stat().st_size:
-            return np.empty(0, ARRAYS[name])
-        return np.memmap(path, ARRAYS[name], "r").view(np.ndarray)
+        return np.memmap(path, ARRAYS[name], "r").view(np.ndarray) if path.stat().st_size else np.empty(0, ARRAYS[name])
+
+    def unpack(self, entry: Any) -> tuple[dict[str, Any], tuple[Media, ...], str]:
+        """What `_pack` wrote, and the example's place in its file."""
+        extra = self.extras[entry["extra_start"] : entry["extra_start"] + entry["extra_length"]].tobytes()
+        line, _, blobs = extra.partition(b"\n")
+        head = json.loads(line) if line else {}
+        media = []
+        for kind, name, is_frames, files in head.get("media", ()):
+            sources = [str(self.folder.parent / one) if isinstance(one, str) else blobs[slice(*one)] for one in files]
+            media.append(Media(kind, tuple(sources) if is_frames else sources[0], name))
+        return head, tuple(media), f"{self.places[entry['file']]} {entry['position']}"
 
 
 @dataclass(frozen=True)
@@ -136,13 +131,12 @@ class Holdout:
 
 
 class StoredExamples:
-    """The `Examples` of several sources, one after another."""
+    """The tokenised rows of several sources in file order, memory-mapped. Cheap to pickle."""
 
     def __init__(self, parts: Sequence[CachedSource], holdout: Holdout | None = None) -> None:
         self._parts = tuple(parts)
         self._holdout = holdout
-        self._arrays = [{name: part.array(name) for name in ARRAYS} for part in parts]
-        self._starts = np.cumsum([0, *(len(arrays["index"]) for arrays in self._arrays)])
+        self._starts = np.cumsum([0, *(len(part.index) for part in parts)])
         self._chosen = holdout.choose(int(self._starts[-1])) if holdout else None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -151,82 +145,55 @@ class StoredExamples:
     def __len__(self) -> int:
         return int(self._starts[-1]) if self._chosen is None else len(self._chosen)
 
-    def _column(self, name: str, dtype: Any = np.int64) -> np.ndarray:
-        column = np.concatenate([arrays["index"][name] for arrays in self._arrays], dtype=dtype)
+    def column(self, name: str, dtype: Any = np.int64) -> np.ndarray:
+        """One field of `INDEX`, for each example."""
+        column = np.concatenate([part.index[name] for part in self._parts], dtype=dtype)
         return column if self._chosen is None else column[self._chosen]
 
     @functools.cached_property
     def lengths(self) -> np.ndarray:
-        return self._column("length")
+        return self.column("length")
 
     @functools.cached_property
     def label_counts(self) -> np.ndarray:
-        return self._column("labels")
+        """Never 0. An example's first position does not count."""
+        return self.column("labels")
 
     @functools.cached_property
     def patches(self) -> np.ndarray:
-        return self._column("patches")
-
-    @property
-    def highest_tokens(self) -> np.ndarray:
-        return self._column("highest_token")
-
-    @property
-    def highest_labels(self) -> np.ndarray:
-        return self._column("highest_label")
+        """What the vision tower sees of each example."""
+        return self.column("patches")
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return xxhash.xxh3_128_hexdigest(self._column("digest", "<u8").tobytes())
+        """A hash of the content: the same on any machine, wherever the files lie."""
+        return xxhash.xxh3_128_hexdigest(self.column("digest", "<u8").tobytes())
 
-    def _find(self, index: int) -> tuple[CachedSource, dict[str, np.ndarray], Any]:
+    def _find(self, index: int) -> tuple[CachedSource, Any]:
         index = range(len(self))[index]
         if self._chosen is not None:
             index = int(self._chosen[index])
         at = int(np.searchsorted(self._starts, index, "right")) - 1
-        return self._parts[at], self._arrays[at], self._arrays[at]["index"][index - self._starts[at]]
+        return self._parts[at], self._parts[at].index[index - self._starts[at]]
 
     def row(self, index: int) -> int:
         """Which row of the data the example is from, counting from 0 through all sources."""
-        part, _, entry = self._find(index)
-        return part.first_row + int(entry["row"])
+        part, entry = self._find(index)
+        return sum(before.rows for before in self._parts[: self._parts.index(part)]) + int(entry["row"])
 
     def __getitem__(self, index: int) -> Example:
-        part, arrays, entry = self._find(index)
+        part, entry = self._find(index)
+        head, media, where = part.unpack(entry)
         tokens = slice(entry["start"], entry["start"] + entry["length"])
-        ids = arrays["ids"][tokens].astype(np.int64)
-        head, media = _unpack(part, arrays, entry)
-        return Example(
-            ids,
-            np.where(arrays["learned"][tokens], ids, IGNORE),
-            media[: head.get("shown")],
-            _where(part, entry),
-        )
+        ids = part.ids[tokens].astype(np.int64)
+        return Example(ids, np.where(part.learned[tokens], ids, IGNORE), media[: head.get("shown")], where)
 
     def prompt(self, index: int) -> Prompt | None:
-        part, arrays, entry = self._find(index)
-        head, media = _unpack(part, arrays, entry)
+        """For evaluation data. None for a row that has no prompt, such as plain text."""
+        part, entry = self._find(index)
+        head, media, where = part.unpack(entry)
         if "question" not in head:
             return None
         shared, rest, count, question, references, openers, reasoning = head["question"]
-        ids = np.concatenate([arrays["ids"][entry["start"] : entry["start"] + shared], np.array(rest, np.int64)])
-        return Prompt(ids, media[:count], _where(part, entry), question, tuple(references), tuple(openers), reasoning)
-
-
-def _where(part: CachedSource, entry: Any) -> str:
-    return f"{part.places[entry['file']]} {entry['position']}"
-
-
-def _unpack(part: CachedSource, arrays: dict[str, np.ndarray], entry: Any) -> tuple[dict[str, Any], tuple[Media, ...]]:
-    if not entry["extra_length"]:
-        return {}, ()
-    extra = arrays["extras"][entry["extra_start"] : entry["extra_start"] + entry["extra_length"]].tobytes()
-    line, _, blobs = extra.partition(b"\n")
-    head = json.loads(line)
-    media = []
-    for kind, name, is_frames, entries in head["media"]:
-        sources = tuple(
-            os.path.join(part.folder.parent, one) if isinstance(one, str) else blobs[one[0] : one[1]] for one in entries
-        )
-        media.append(Media(kind, sources if is_frames else sources[0], name))
-    return head, tuple(media)
+        ids = np.concatenate([part.ids[entry["start"] : entry["start"] + shared], np.array(rest, np.int64)])
+        return Prompt(ids, media[:count], where, question, tuple(references), tuple(openers), reasoning)

@@ -61,13 +61,6 @@ class Conversation:
 
 
 @dataclass
-class Document:
-    """Plain text, all of it learned."""
-
-    text: str
-
-
-@dataclass
 class Tokenised:
     ids: list[int]
     learned: list[bool]

@@ -7,7 +7,7 @@ from ..read.columns import Row, as_overrides
 from ..read.values import PRINTED, as_text, check_nesting, is_blank, key_of, kind_of, structured
 from ..types import IGNORE, BadRow
 from .attachments import attach, refuse_clip
-from .conversation import Conversation, Document, Tokenised, Turn
+from .conversation import Conversation, Tokenised, Turn
 from .messages import ROLES, add_content, link_calls, read_tools, read_turns
 
 _MESSAGES_IN_A_CELL = re.compile(
@@ -18,8 +18,8 @@ _MESSAGES_IN_A_CELL = re.compile(
 _PRINTED_MESSAGES = re.compile(r"""(?=\[?\{'\w+': ).*?'(role|from)': '(system|user|assistant|human|gpt)'""", re.DOTALL)
 
 
-def read_row(row: Row, *, system: str | None, sees: bool) -> Conversation | Document | Tokenised:
-    """`sees` says that the model takes images."""
+def read_row(row: Row, *, system: str | None, sees: bool) -> Conversation | Tokenised | str:
+    """`sees` says that the model takes images. A string is plain text, all of it learned."""
     if row.format in ("text", "tokenised"):
         for column in ("images", "videos"):
             if not is_blank(row.get(column)):
@@ -27,7 +27,7 @@ def read_row(row: Row, *, system: str | None, sees: bool) -> Conversation | Docu
                     f'"{row.name(column)}" is given, but a {row.format} row has no place for it. '
                     "Use messages, or a prompt and a completion."
                 )
-        return _tokenised(row) if row.format == "tokenised" else Document(_text(row, "text"))
+        return _tokenised(row) if row.format == "tokenised" else _text(row, "text")
     if row.format == "prompt and completion":
         conversation = _pair(row)
     elif row.format == "Alpaca":
@@ -93,8 +93,7 @@ def _are_messages(value: Any) -> bool:
 
 
 def _pair(row: Row) -> Conversation:
-    has_media = not is_blank(row.get("images")) or not is_blank(row.get("videos"))
-    prompt = "" if has_media and row.get("prompt") == "" else _unboxed(row.need("prompt"))
+    prompt = "" if row.has_media and row.get("prompt") == "" else _unboxed(row.need("prompt"))
     completion = _unboxed(row.need("completion"))
     for column, value in (("prompt", prompt), ("completion", completion)):
         if isinstance(value, str) and _PRINTED_MESSAGES.match(value):

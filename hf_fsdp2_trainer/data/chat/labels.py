@@ -88,15 +88,11 @@ class Labeller:
     def label(self, chat: Conversation) -> Labelled:
         template = self.template
         plain = template.messages(chat.turns)
+        text = template.render(plain, chat)
         for light in (False, True):
-            text = template.render(plain, chat)
             tagger = _Tagger(chat, light)
             messages = template.messages(chat.turns, tagger)
-            try:
-                tagged = template.render(messages, chat)
-            except BadRow:
-                continue
-            if _TAG.sub("", tagged) == text:
+            if (tagged := template.try_render(messages, chat)) is not None and _TAG.sub("", tagged) == text:
                 break
         else:
             raise BadRow(f"the chat template rewrites the text of a message, so its labels can't be found. {OFFER}")
@@ -108,15 +104,9 @@ class Labeller:
             tags.setdefault(match[0], _Tag(*tagger.texts[int(match[1])], match[0], *match.span()))
         spans = self._spans(chat, messages, tagged + closer, list(tags.values()))
         left_out = _left_out(chat, tagger.texts, {int(match[1]) for match in found})
-        if chat.tools and self._ignores_tools(plain, chat, text):
+        if chat.tools and template.try_render(plain, chat, tools=False) == text:
             left_out.add("tool definitions")
         return Labelled(text + closer, _without_tags(spans, found), left_out)
-
-    def _ignores_tools(self, plain: list[Message], chat: Conversation, text: str) -> bool:
-        try:
-            return self.template.render(plain, chat, tools=False) == text
-        except BadRow:
-            return False
 
     def _spans(
         self, chat: Conversation, messages: list[Message], tagged: str, tags: list[_Tag]
@@ -181,10 +171,7 @@ class Labeller:
         """How much of `gap`, which runs from the text before a turn to its own, the model would be given."""
 
         def tail(prompt: bool) -> str | None:
-            try:
-                text = self.template.render(known, chat, prompt=prompt) if known else None
-            except BadRow:
-                return None
+            text = self.template.try_render(known, chat, prompt=prompt) if known else None
             if before is None or text is None:
                 return text
             return text.partition(before.text)[2] if before.text in text else None

@@ -21,17 +21,15 @@ def _plain(text: str) -> str:
 
 def _close(answer: str, reference: str) -> bool:
     answered, wanted = _number(answer), _number(reference)
-    if answered is None or wanted is None:
-        return False
     # The margin keeps an answer that is exactly 5% off from being decided by rounding.
     return abs(answered - wanted) <= TOLERANCE * abs(wanted) * (1 + 1e-9)
 
 
-def _number(text: str) -> float | None:
-    """`12%` is 0.12, as in the published scores."""
+def _number(text: str) -> float:
+    """`12%` is 0.12, as in the published scores. What is no number is NaN, which is close to nothing."""
     text = _plain(text)
     try:
         number = float(text[:-1]) / 100 if text.endswith("%") else float(text)
     except ValueError:
-        return None
-    return number if math.isfinite(number) else None
+        return math.nan
+    return number if math.isfinite(number) else math.nan

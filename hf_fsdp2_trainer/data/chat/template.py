@@ -92,7 +92,7 @@ class Template:
         self._study_calls()
         self._study_reasoning()
         self.stop = any_of(self.stops)
-        self.writes_names = self._writes("Nx1", [Turn("user", ["Qx1"], name="Nx1"), Turn("assistant", ["Ax1"])])
+        self.writes_names = "Nx1" in self._written([Turn("user", ["Qx1"], name="Nx1"), Turn("assistant", ["Ax1"])])
 
     def messages(self, turns: list[Turn], rewrite: Callable[[int, str, str], str] | None = None) -> list[Message]:
         """`rewrite(turn's index, kind, text)` can change each text on its way."""
@@ -141,12 +141,15 @@ class Template:
             raise TemplateRefusal(f"the chat template rejects this conversation: {cause}. {OFFER}", cause) from None
         return rendered[0] + self.header if prompt and self._ignores_prompt else rendered[0]
 
+    def try_render(self, messages: list[Message], chat: Conversation, **options: bool) -> str | None:
+        try:
+            return self.render(messages, chat, **options)
+        except BadRow:
+            return None
+
     def wrapper(self, kind: MediaKind, placeholder: str) -> tuple[str, str]:
         """The tokens that the template writes before and after each image or video."""
-        try:
-            text = self._sample([Turn("user", ["Qx1", Attachment(kind), "Qx2"])])
-        except BadRow:
-            return "", ""
+        text = self._written([Turn("user", ["Qx1", Attachment(kind), "Qx2"])])
         tokens = f"((?:{self._added.pattern})*)"
         found = re.search(f"Qx1{tokens}{re.escape(placeholder)}{tokens}Qx2", text)
         return (found[1], found[2]) if found else ("", "")
@@ -155,11 +158,12 @@ class Template:
         tools = [_TOOL] if any(turn.calls for turn in turns) else []
         return self.render(self.messages(turns), Conversation(turns, tools), prompt=prompt)
 
-    def _writes(self, word: str, turns: list[Turn]) -> bool:
+    def _written(self, turns: list[Turn], *, prompt: bool = False) -> str:
+        """Nothing, if the template rejects the sample."""
         try:
-            return word in self._sample(turns)
+            return self._sample(turns, prompt=prompt)
         except BadRow:
-            return False
+            return ""
 
     def _study_turns(self) -> None:
         words = ["Qx1", "Ax1", "Qx2", "Ax2"]
@@ -228,11 +232,8 @@ class Template:
         call = Turn("assistant", [], calls=[Call("Cx1", {"x": "Vx1"}, "call00001")])
         chat = [Turn("user", ["Qx1"]), call, Turn("tool", ["Rx1"], name="find", call_id="call00001")]
         for self._arguments_as_text in (False, True):
-            try:
-                alone, answered = self._sample(chat[:2]), self._sample(chat)
-            except BadRow:
-                continue
-            if "Vx1" in alone and "{'x': 'Vx1'}" not in alone:
+            alone, answered = self._written(chat[:2]), self._written(chat)
+            if answered and "Vx1" in alone and "{'x': 'Vx1'}" not in alone:
                 break
         else:
             self._arguments_as_text = False
@@ -251,15 +252,12 @@ class Template:
         asked = [Turn("user", ["Qx1"])]
         thought_out = [*asked, Turn("assistant", ["Ax1"], reasoning="Tx1")]
         for self._reasoning_key in _REASONING_KEYS:
-            if self._writes("Tx1", thought_out):
+            if "Tx1" in self._written(thought_out):
                 break
         else:
             self._reasoning_key = _REASONING_KEYS[0]
-        try:
-            prompt = self._sample(asked, prompt=True)
-            plain = self._sample([*asked, Turn("assistant", ["Ax1"])])
-            reasoned = self._sample(thought_out)
-        except BadRow:
+        prompt, plain = self._written(asked, prompt=True), self._written([*asked, Turn("assistant", ["Ax1"])])
+        if not (prompt and plain and (reasoned := self._written(thought_out))):
             return
         found = [plain[len(prompt) :].partition("Ax1")[0]] if plain.startswith(prompt) else []
         if "Ax1" in reasoned.partition("Tx1")[2]:

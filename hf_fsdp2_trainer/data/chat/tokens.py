@@ -55,26 +55,20 @@ class SpanTokenizer:
             for number, token in tokenizer.added_tokens_decoder.items()
             if (token.special or token.content in wanted) and token.content.strip()
         }
-        self._ids = {token.content: number for number, token in self._guarded.items()}
-        self._pattern = any_of(self._ids)
+        self.ids = {token.content: number for number, token in self._guarded.items()}
+        """Of the special and the guarded tokens, which `pattern` finds."""
+        self.pattern = any_of(self.ids)
         self.size = max(tokenizer.get_vocab().values()) + 1
         self.eos: int | None = tokenizer.eos_token_id
         bos = tokenizer.bos_token_id
         self.bos: int | None = bos if tokenizer.encode("a")[:1] == [bos] else None
         """The token that the tokenizer puts before plain text, if it does."""
 
-    def id_of(self, token: str) -> int | None:
-        """For a special or guarded token."""
-        return self._ids.get(token)
-
-    def is_spelled_in(self, text: str) -> bool:
-        return self._pattern.search(text) is not None
-
     def escape(self, value: Any, *, thinks: bool = False) -> Any:
         """Hide special tokens from the template and the tokenizer. `encode` spells them out again."""
         if isinstance(value, str):
             kept = _THINKING if thinks else ()
-            return self._pattern.sub(lambda m: m[0] if m[0] in kept else f"Zq7{self._ids[m[0]]}t7qZ", value)
+            return self.pattern.sub(lambda m: m[0] if m[0] in kept else f"Zq7{self.ids[m[0]]}t7qZ", value)
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         return [self.escape(item) for item in value] if isinstance(value, list) else value
@@ -95,7 +89,7 @@ class SpanTokenizer:
             return _encode(self._backend, pieces, text)
         # The template's own special tokens go under aliases, to a tokenizer that takes the real ones as text.
         backend, real = self._literal
-        pieces = [self.unescape(self._pattern.sub(lambda m: f"Zq7{self._ids[m[0]]}a7qZ", one)) for one in pieces]
+        pieces = [self.unescape(self.pattern.sub(lambda m: f"Zq7{self.ids[m[0]]}a7qZ", one)) for one in pieces]
         ids, ranges = _encode(backend, pieces, "".join(pieces))
         self._check_spelled(ids)
         return [real.get(number, number) for number in ids], ranges
@@ -138,9 +132,9 @@ class SpanTokenizer:
         if not _ESCAPE.search(text):
             return encode(text, split_special_tokens=False)
         ids = []
-        for index, part in enumerate(re.split(f"({self._pattern.pattern})", text)):
+        for index, part in enumerate(re.split(f"({self.pattern.pattern})", text)):
             if index % 2:
-                ids.append(self._ids[part])
+                ids.append(self.ids[part])
             elif part:
                 ids += (spelled := encode(self.unescape(part), split_special_tokens=True))
                 self._check_spelled(spelled)

@@ -39,14 +39,6 @@ def encode(image: Image.Image | np.ndarray, name: str) -> bytes:
     return file.getvalue()
 
 
-def is_image(content: bytes) -> bool:
-    try:
-        size_of(content, "")
-    except BadRow:
-        return False
-    return True
-
-
 def open_source(source: str | bytes, name: str) -> BinaryIO:
     try:
         return io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb")
@@ -116,7 +108,9 @@ def _as_seen(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         image = _eight_bits(image)
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        image = _through_profile(image, profile)
+        with suppress(ImageCms.PyCMSError):  # viewers ignore a broken profile too
+            screen = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB") or image
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")
@@ -135,11 +129,3 @@ def _eight_bits(image: Image.Image) -> Image.Image:
     if "transparency" in image.info:
         values[values == image.info["transparency"]] = white
     return Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
-
-
-def _through_profile(image: Image.Image, profile: bytes) -> Image.Image:
-    try:
-        screen = ImageCms.createProfile("sRGB")
-        return ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB") or image
-    except ImageCms.PyCMSError:  # viewers ignore a broken profile too
-        return image

@@ -4,6 +4,7 @@ import base64
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -20,21 +21,22 @@ _LONGEST_PATH = 1024
 Folders = Sequence[str | os.PathLike[str]]
 
 
-def resolve(value: Any, kind: MediaKind, folders: Folders, cache_dir: str | os.PathLike[str]) -> Media:
+def resolve(value: Any, kind: MediaKind, folders: Folders, cache_dir: Path, tried: list[str] | None = None) -> Media:
     """Find the file, looking in `folders` in order, or fetch it into `cache_dir`. Raises `BadRow`.
 
     `value` is a path, URL, data URI, base64, bytes, `{bytes, path}`, `{url}` or PIL image. A video may also
-    be a list of those, one for each frame.
+    be a list of those, one for each frame. `tried` gains each path that is looked at.
     """
+    tried = [] if tried is None else tried
     if kind == "video" and isinstance(value, list | tuple):
         if not value:
             raise BadRow("a video is given as a list of frames, and the list is empty.")
-        frames = [_locate(frame, "image", folders, Path(cache_dir)) for frame in value]
+        frames = [_locate(frame, "image", folders, cache_dir, tried) for frame in value]
         return Media(kind, tuple(source for source, _ in frames), f"the video that starts with {frames[0][1]}")
-    return Media(kind, *_locate(value, kind, folders, Path(cache_dir)))
+    return Media(kind, *_locate(value, kind, folders, cache_dir, tried))
 
 
-def _locate(value: Any, kind: MediaKind, folders: Folders, cache_dir: Path) -> tuple[str | bytes, str]:
+def _locate(value: Any, kind: MediaKind, folders: Folders, cache: Path, tried: list[str]) -> tuple[str | bytes, str]:
     """The source and the name."""
     name = f"the embedded {kind}"
     if isinstance(value, Mapping):
@@ -53,19 +55,20 @@ def _locate(value: Any, kind: MediaKind, folders: Folders, cache_dir: Path) -> t
 
     scheme = value[:8].lower()
     if scheme.startswith(("http://", "https://")):
-        return str(urls.fetch(value, kind, cache_dir)), f"{kind} {urls.shown(value)}"
+        return str(urls.fetch(value, kind, cache)), f"{kind} {urls.shown(value)}"
     if scheme.startswith("data:"):
         header, _, payload = value.partition(",")
         content = _from_base64(payload) if header.endswith(";base64") else None
         if content is None:
             raise BadRow(f"{name} is a data URI, but not valid base64.")
         return content, name
-    if path := _find(value, folders):
+    if path := _find(value, folders, tried):
         return path, f"{kind} {value}"
     # A path can be valid base64 too, so short text has to prove that it is an image.
-    content = _from_base64(value) if _BASE64.fullmatch(value) else None
-    if content and (len(value) > _LONGEST_PATH or images.is_image(content)):
-        return content, name
+    if _BASE64.fullmatch(value) and (content := _from_base64(value)):
+        with suppress(BadRow):
+            if len(value) > _LONGEST_PATH or images.size_of(content, name):
+                return content, name
     shown = value if len(value) <= 200 else f"{value[:60]}..."
     if "://" in value[:16] and not scheme.startswith("file://"):
         raise BadRow(f"{kind} {shown} can't be fetched: only http and https URLs can.")
@@ -73,12 +76,14 @@ def _locate(value: Any, kind: MediaKind, folders: Folders, cache_dir: Path) -> t
     raise BadRow(f"{kind} {shown} is not there{looked}.")
 
 
-def _find(text: str, folders: Folders) -> str | None:
+def _find(text: str, folders: Folders, tried: list[str]) -> str | None:
     # qwen-vl-utils takes whatever follows `file://` as the path, and browsers escape it.
     is_uri = text.lower().startswith("file://")
     for spelling in (text[7:], unquote(text[7:])) if is_uri else (text,):
         for folder in (*folders, *([""] if os.path.isabs(spelling) else [])):
             path = os.path.join(folder, os.path.expanduser(spelling) if spelling[:2] == "~/" else spelling)
+            if len(text) <= _LONGEST_PATH:
+                tried.append(os.path.abspath(path))
             if os.path.isfile(path):
                 return os.path.abspath(path)
     return None

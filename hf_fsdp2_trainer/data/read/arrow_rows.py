@@ -14,27 +14,20 @@ from .values import ClassIndex
 BATCH_ROWS = 128  # Few, because a row can hold images.
 
 
-def read_parquet(path: Path) -> Iterator[dict[str, Any]]:
+def read_table(path: Path, kind: str) -> Iterator[dict[str, Any]]:
     try:
-        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            yield from rows_of(file.iter_batches(BATCH_ROWS, use_threads=False), _features(file.schema_arrow))
-    except pa.ArrowException as error:
-        raise UserError(f"this is not a whole Parquet file ({error})") from None
-
-
-def read_arrow(path: Path) -> Iterator[dict[str, Any]]:
-    try:
-        with pa.memory_map(str(path)) as file:
-            is_stream = file.read(6) != b"ARROW1"
-            file.seek(0)
-            if is_stream:
-                stream = pa.ipc.open_stream(file)
-                yield from rows_of(stream, _features(stream.schema))
-            else:
+        with pa.memory_map(str(path)) if kind == "arrow" else pa.OSFile(str(path)) as file:
+            if kind == "parquet":
+                table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+                yield from rows_of(table.iter_batches(BATCH_ROWS, use_threads=False), _features(table.schema_arrow))
+            elif file.read_at(6, 0) == b"ARROW1":
                 reader = pa.ipc.open_file(file)
                 yield from rows_of(map(reader.get_batch, range(reader.num_record_batches)), _features(reader.schema))
+            else:
+                stream = pa.ipc.open_stream(file)
+                yield from rows_of(stream, _features(stream.schema))
     except pa.ArrowException as error:
-        raise UserError(f"this is not a whole Arrow file ({error})") from None
+        raise UserError(f"this is not a whole {kind.title()} file ({error})") from None
 
 
 def _features(schema: Any) -> dict[str, Any]:
@@ -90,7 +83,7 @@ def _converter(kind: Any) -> Callable[[Any], Any] | None:
         return _json_or_text
     if pa.types.is_struct(kind):
         # Arrow gives each object every key that any has, as nulls. They must not reach a tool call.
-        inner = {field.name: _converter(field.type) or _same for field in kind}
+        inner = {field.name: _converter(field.type) or (lambda item: item) for field in kind}
         return lambda value: {key: inner[key](item) for key, item in value.items() if item is not None}
     if pa.types.is_map(kind):
         return dict
@@ -100,10 +93,6 @@ def _converter(kind: Any) -> Callable[[Any], Any] | None:
     if is_list and (each := _converter(kind.value_type)):
         return lambda value: [None if item is None else each(item) for item in value]
     return None
-
-
-def _same(value: Any) -> Any:
-    return value
 
 
 def _json_or_text(text: str) -> Any:

@@ -70,25 +70,22 @@ class Row:
             raw = {"messages": raw}
         self._raw = raw
         self._columns = columns
-        self._fields = fields_of(raw, "the row")
+        self.fields = fields_of(raw, "the row")
+        """By the file's names, in lower case."""
         self._theirs = {ours: key_of(theirs) for ours, theirs in columns.items()}
         taken = set(self._theirs.values())
-        for key in self._fields:
+        for key in self.fields:
             ours = SYNONYMS.get(key, key)
-            if key == "reasoning" and key_of(self._fields[key]) in _SWITCHES:
+            if key == "reasoning" and key_of(self.fields[key]) in _SWITCHES:
                 continue
-            if key not in taken and ours in OURS and (ours == key or ours not in self._fields):
+            if key not in taken and ours in OURS and (ours == key or ours not in self.fields):
                 self._theirs.setdefault(ours, key)
+        self.has_media = not is_blank(self.get("images")) or not is_blank(self.get("videos"))
         self._refuse_preferences(taken)
         self.format = self._format()
 
-    @property
-    def fields(self) -> dict[str, Any]:
-        """By the file's names, in lower case."""
-        return self._fields
-
     def get(self, ours: str) -> Any:
-        return self._fields.get(self._theirs.get(ours, ""))
+        return self.fields.get(self._theirs.get(ours, ""))
 
     def name(self, ours: str) -> str:
         """What the file calls a column."""
@@ -104,23 +101,23 @@ class Row:
         raise BadRow(f'the row has no "{name}"; its columns are {self._listed()}.{self._advice(ours)}')
 
     def unused(self) -> list[str]:
-        if len(self._fields) == 1:
+        if len(self.fields) == 1:
             return []
         chat = self.format not in ("text", "tokenised")
         used = {self._theirs.get(ours) for ours in (*FORMATS[self.format], *(BESIDE_CHATS if chat else ()))}
-        return [key for key, value in self._fields.items() if key not in used and not is_blank(value)]
+        return [key for key, value in self.fields.items() if key not in used and not is_blank(value)]
 
     def _refuse_preferences(self, taken: set[str]) -> None:
-        if "chosen" in self._fields and "rejected" in self._fields and not taken & {"chosen", "rejected"}:
+        if "chosen" in self.fields and "rejected" in self.fields and not taken & {"chosen", "rejected"}:
             raise UnskippableRow(
                 'this is preference data ("chosen" and "rejected"), for DPO and the like; this trainer does '
                 "supervised fine-tuning. To learn the chosen answers alone, set "
                 "data.columns.completion=chosen, or data.columns.messages=chosen if it holds whole chats."
             )
-        verdicts = {key: key_of(self._fields[key]) for key in {"kto_tag", "label"} - taken if key in self._fields}
+        verdicts = {key: key_of(self.fields[key]) for key in {"kto_tag", "label"} - taken if key in self.fields}
         has_answer = not self._theirs.keys().isdisjoint(("completion", "messages", "conversations", "output"))
         # Beside columns of other names, a label of 0 is more likely a class.
-        bad_labels = _FALSE if "completion" in self._fields else ("false",) if has_answer else ()
+        bad_labels = _FALSE if "completion" in self.fields else ("false",) if has_answer else ()
         if verdicts.get("kto_tag") in _FALSE or verdicts.get("label") in bad_labels:
             raise UnskippableRow(
                 "this is unpaired preference data (KTO), and the row is marked as a bad answer; this trainer "
@@ -135,9 +132,9 @@ class Row:
         for name, keys in FORMATS.items():
             if not is_blank(self.get(keys[0])) and (keys[0] != "prompt" or self._is_pair()):
                 return name
-        if not is_blank(self.get("images")) or not is_blank(self.get("videos")):
+        if self.has_media:
             # Visual question answering has no one pair of names, but also nothing else that it could mean.
-            question, answer = _first(_QUESTIONS, self._fields), _first(_ANSWERS, self._fields)
+            question, answer = _first(_QUESTIONS, self.fields), _first(_ANSWERS, self.fields)
             if question and answer:
                 self._theirs |= {"prompt": question, "completion": answer}
                 return "prompt and completion"

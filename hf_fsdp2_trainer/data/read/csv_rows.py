@@ -5,9 +5,8 @@ import io
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from ...runtime.errors import UserError
 from ..types import BadRow
@@ -19,18 +18,12 @@ _TITLE_ROWS = 30
 _QUOTING = 'Put a cell that has a separator, a quote or a line break in quotes, and write each " in it as "".'
 
 
-@dataclass
-class _Header:
+class _Header(NamedTuple):
     separator: str
     cells: list[str]
     last_line: int
     known: int
     """How many of its names we know."""
-
-    @property
-    def padded(self) -> bool:
-        """Typed as `a, b`, so that the space is part of the separator."""
-        return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
 
 
 def read_csv(path: Path, encoding: str | None, usual: str, known: frozenset[str]) -> Iterator[tuple[int, Any]]:
@@ -45,9 +38,11 @@ def read_csv(path: Path, encoding: str | None, usual: str, known: frozenset[str]
     keys = [key_of(name) for name in names]
     if twice := next((key for key in keys if key in known and keys.count(key) > 1), None):
         raise UserError(f', line {header.last_line}: two columns are named "{twice}". Rename one.')
+    # Typed as `a, b`, so that the space is part of the separator.
+    padded = len(names) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
     with open_text(path, encoding) as file:
         lines, again = itertools.tee(itertools.islice(_lines(file), header.last_line, None))
-        reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.padded, strict=True)
+        reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=padded, strict=True)
         while True:
             line = header.last_line + reader.line_num + 1
             try:

@@ -9,6 +9,8 @@ from typing import Any
 import zstandard
 
 from ...runtime.errors import UserError
+from .csv_rows import read_csv
+from .json_rows import read_json
 from .text import COMPRESSIONS, read_text, refuse_rows
 
 KINDS = {
@@ -34,31 +36,22 @@ def kind_of_file(path: Path) -> str | None:
     return KINDS.get(path.suffix.lower())
 
 
-def unit_of(kind: str) -> str:
-    """What a position counts, from 1."""
-    return "row" if kind in ("parquet", "arrow") else "line"
-
-
 def read_file(
     path: Path, kind: str, *, name: str, encoding: str | None, header_names: frozenset[str]
 ) -> Iterator[tuple[int, Any]]:
     try:
         if kind == "json":
-            from .json_rows import read_json
-
             yield from read_json(path, encoding)
         elif kind in ("csv", "tsv"):
-            from .csv_rows import read_csv
-
             yield from read_csv(path, encoding, "," if kind == "csv" else "\t", header_names)
         elif kind in ("text", "txt"):
             if kind == "txt":
                 refuse_rows(path, encoding, header_names)
             yield from read_text(path, encoding)
         else:
-            from .arrow_rows import read_arrow, read_parquet
+            from .arrow_rows import read_table
 
-            yield from enumerate((read_parquet if kind == "parquet" else read_arrow)(path), 1)
+            yield from enumerate(read_table(path, kind), 1)
     except UserError as error:
         raise UserError(f"{name}{'' if str(error).startswith(',') else ': '}{error}") from None
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:

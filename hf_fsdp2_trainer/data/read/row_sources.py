@@ -3,10 +3,10 @@
 import itertools
 import pickle
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -14,7 +14,7 @@ import xxhash
 from ...runtime.errors import UserError
 from ..types import BadRow
 from .columns import header_names
-from .files import read_file, unit_of
+from .files import read_file
 from .values import check_nesting
 
 
@@ -25,24 +25,23 @@ class RawRow(NamedTuple):
     """A `BadRow` if it could not be read."""
 
 
-class RowSource(Protocol):
+class RowSource(ABC):
     """One entry of `data.train` or `data.eval`."""
 
     name: str
     columns: dict[str, str]
+    places: list[str]
+    """For each file, what goes before a position in a message: `train.jsonl, line`."""
+    folders: list[Path | None]
+    """For each file, where its images are looked for first."""
+    count: int | None = None
+    """The number of rows, if it is known after `digest`."""
 
-    def places(self) -> list[str]:
-        """For each file, what goes before a position in a message: `train.jsonl, line`."""
-
-    def folders(self) -> list[Path | None]:
-        """For each file, where its images are looked for first."""
-
+    @abstractmethod
     def digest(self) -> str | None:
         """Changes when the rows do. None if they can be read only once."""
 
-    def count(self) -> int | None:
-        """The number of rows, if it is known without reading them."""
-
+    @abstractmethod
     def rows(self) -> Iterator[RawRow]: ...
 
 
@@ -52,22 +51,12 @@ class DataFile(NamedTuple):
     name: str
 
 
-@dataclass
-class FileRows:
-    name: str
-    columns: dict[str, str]
-    files: list[DataFile]
-    encoding: str | None = None
-    split: str | None = None
-
-    def __post_init__(self) -> None:
-        self._lines: int | None = None
-
-    def places(self) -> list[str]:
-        return [f"{file.name}, {unit_of(file.kind)}" for file in self.files]
-
-    def folders(self) -> list[Path | None]:
-        return [file.path.absolute().parent for file in self.files]
+class FileRows(RowSource):
+    def __init__(self, files: list[DataFile], columns: dict[str, str], encoding: str | None, split: str | None) -> None:
+        self.files, self.columns, self.encoding, self.split = files, columns, encoding, split
+        self.name = files[0].name if len(files) == 1 else f"{files[0].name} and {len(files) - 1} more"
+        self.places = [f"{file.name}, {'row' if file.kind in ('parquet', 'arrow') else 'line'}" for file in files]
+        self.folders = [file.path.absolute().parent for file in files]
 
     def digest(self) -> str:
         digest = xxhash.xxh3_128(repr((self.encoding, self.split)).encode())
@@ -82,11 +71,8 @@ class FileRows:
             except OSError as error:
                 raise UserError(f"{file.name} can't be read: {error.strerror}.") from None
         if not self.split and all(file.path.suffix == ".jsonl" for file in self.files):
-            self._lines = lines
+            self.count = lines
         return digest.hexdigest()
-
-    def count(self) -> int | None:
-        return self._lines
 
     def rows(self) -> Iterator[RawRow]:
         if not self.split or "[" not in self.split:
@@ -110,22 +96,15 @@ class FileRows:
                 yield RawRow(index, position, value)
 
 
-@dataclass
-class PythonRows:
-    name: str
-    columns: dict[str, str]
-    source: Any
-    folder: Path | None = None
-
-    def places(self) -> list[str]:
-        return [f"{self.name}, index"]
-
-    def folders(self) -> list[Path | None]:
-        return [self.folder.absolute() if self.folder else None]
+class PythonRows(RowSource):
+    def __init__(self, name: str, columns: dict[str, str], source: Any, folder: Path | None = None) -> None:
+        self.name, self.columns, self.source = name, columns, source
+        self.places, self.folders = [f"{name}, index"], [folder.absolute() if folder else None]
 
     def digest(self) -> str | None:
         if not isinstance(self.source, Sequence):
             return None
+        self.count = len(self.source)
         digest = xxhash.xxh3_128()
         try:
             for row in self.source:
@@ -133,9 +112,6 @@ class PythonRows:
         except Exception:  # Whatever is wrong with the row is reported when it is read.
             return None
         return digest.hexdigest()
-
-    def count(self) -> int | None:
-        return len(self.source) if isinstance(self.source, Sequence) else None
 
     def rows(self) -> Iterator[RawRow]:
         by_index = not hasattr(self.source, "__iter__")
@@ -149,12 +125,10 @@ class PythonRows:
 
 class DatasetRows(PythonRows):
     def digest(self) -> str | None:
+        self.count = len(self.source)
         if self.source.format["type"] == "custom":
             return None
         return f"{self.source._fingerprint} {self.source.column_names}"
-
-    def count(self) -> int:
-        return len(self.source)
 
     def rows(self) -> Iterator[RawRow]:
         if self.source.format["type"] == "custom":  # The transform makes the rows.

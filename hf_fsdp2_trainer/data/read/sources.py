@@ -101,11 +101,11 @@ class _SourceFinder:
                     ".json, .csv, .tsv, .parquet, .arrow or .txt (save a spreadsheet as CSV UTF-8), "
                     f"or say it: {{path: json, data_files: {path}}}."
                 )
-            files.append(DataFile(path, chosen, _shown(path)))
+            shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+            files.append(DataFile(path, chosen, str(shown)))
         if self.split and len(set(_split_names(self.split))) > 1:
             raise UserError(f'{self.setting}: give each split of "{self.split}" its own entry in a list.')
-        name = files[0].name if len(files) == 1 else f"{files[0].name} and {len(files) - 1} more"
-        return FileRows(name, self.columns, files, self.spec.get("encoding"), self.split)
+        return FileRows(files, self.columns, self.spec.get("encoding"), self.split)
 
     def _listed_files(self) -> RowSource:
         patterns = self.spec["data_files"]
@@ -248,7 +248,3 @@ def _walk(folder: Path) -> list[Path]:
 def _natural(path: Path) -> list[Any]:
     """part-2 before part-10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(path)))]
-
-
-def _shown(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

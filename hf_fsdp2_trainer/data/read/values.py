@@ -27,19 +27,14 @@ PRINTED = (
 class SpelledNumber(float):
     """A number that remembers its spelling, so that the answer 1.50 is not learned as 1.5."""
 
-    text: str
+    def __init__(self, text: str) -> None:
+        self.text = text
 
 
 class ClassIndex(int):
     """The index of a `datasets.ClassLabel`, which is learned as its name."""
 
     text: str
-
-
-def _spelled(text: str) -> SpelledNumber:
-    number = SpelledNumber(text)
-    number.text = text
-    return number
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -52,21 +47,19 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 # Not strict: a tab or line break typed into a string has only one meaning.
-DECODER = json.JSONDecoder(parse_float=_spelled, parse_constant=_spelled, object_pairs_hook=_unique, strict=False)
+DECODER = json.JSONDecoder(
+    parse_float=SpelledNumber, parse_constant=SpelledNumber, object_pairs_hook=_unique, strict=False
+)
 
 
 def check_nesting(value: Any) -> None:
     level = [value]
     for _ in range(MAX_NESTING + 1):
-        boxes = [item.values() if isinstance(item, dict) else item for item in level if _is_box(item)]
+        boxes = [item for item in level if isinstance(item, (dict, list, tuple))]
         if not boxes:
             return
-        level = [item for box in boxes for item in box]
+        level = [item for box in boxes for item in (box.values() if isinstance(box, dict) else box)]
     raise BadRow(TOO_DEEP)
-
-
-def _is_box(value: Any) -> bool:
-    return isinstance(value, (dict, list, tuple))
 
 
 def parse_json(text: str, what: str) -> Any:

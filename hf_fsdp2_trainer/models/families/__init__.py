@@ -30,9 +30,9 @@ def family_of(config: Any) -> Family | None:
     return getattr(import_module(f".{module}", __name__), name)(config)
 
 
-def _known_family(config: Any) -> Family:
-    family = family_of(config)
-    if family is None:
+def _known_family(config: Any) -> Family | None:
+    """None for a text model."""
+    if (family := family_of(config)) is None and has_tower(config):
         raise UserError(
             f"model.name is a vision model of the type {config.model_type!r}, and recipes know how to give "
             "images only to Qwen2-VL, Qwen2.5-VL, Qwen3-VL and SmolVLM.\n"
@@ -43,9 +43,8 @@ def _known_family(config: Any) -> Family:
 
 def make_codec(config: Any, processor: Any, data_config: DataConfig) -> MediaCodec | None:
     """None for a text model. Sets the pixel limits on `processor`, so that saving it keeps them."""
-    if not has_tower(config):
+    if (family := _known_family(config)) is None:
         return None
-    family = _known_family(config)
     if getattr(processor, "image_processor", None) is None:
         raise UserError(
             "The model takes images, but it came with a tokenizer and no image processor.\n"
@@ -57,8 +56,7 @@ def make_codec(config: Any, processor: Any, data_config: DataConfig) -> MediaCod
 
 def patch_cost(config: Any, *, frozen: bool = False) -> float:
     """The tower's cost for one patch, in decoder tokens. A frozen tower has no backward pass."""
-    family = family_of(config)
-    if family is None:
+    if (family := family_of(config)) is None:
         return 0.0
     text = config.get_text_config()
     head = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
@@ -69,7 +67,7 @@ def patch_cost(config: Any, *, frozen: bool = False) -> float:
 
 def worst_case(config: Any, data_config: DataConfig, tokens: int) -> dict[str, Any] | None:
     """The heaviest packed micro-batch: all images, and, as a bound on the loss, all labels."""
-    if not has_tower(config):
+    if (family := _known_family(config)) is None:
         return None
-    inputs = _known_family(config).worst_case(data_config, tokens)
+    inputs = family.worst_case(data_config, tokens)
     return {**inputs, "labels": inputs["input_ids"].clone()}

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
-from torch import nn
 
 from ...data.types import MediaCodec
 from ...recipe.data_config import DataConfig
@@ -20,13 +19,13 @@ def room_for_media(data: DataConfig) -> int:
 class Family(ABC):
     """In the methods below, `body` is the module that holds the tower and the language model."""
 
-    tower: str
-    """The tower's name in the body."""
+    image_modules: tuple[str, ...]
+    """The names in the body of the tower, and then of any projector beside it."""
     pixel_keys: tuple[str, ...]
     """The arguments of the body that make it run the tower."""
 
     def __init__(self, config: Any) -> None:
-        self.config = config
+        self.config, self.vision = config, config.vision_config
 
     @abstractmethod
     def codec(self, processor: Any, data: DataConfig) -> MediaCodec: ...
@@ -38,10 +37,6 @@ class Family(ABC):
     @abstractmethod
     def encode_nothing(self, body: Any, device: torch.device) -> dict[str, Any]:
         """The same from the smallest image there is, with no rows kept but the graph attached."""
-
-    @abstractmethod
-    def image_modules(self, body: Any) -> list[nn.Module]:
-        """The tower and the projector."""
 
     @abstractmethod
     def work_per_patch(self) -> float:

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import MODEL_MAPPING
 from transformers.utils.generic import is_flash_attention_requested
 from transformers.vision_utils import get_vision_cu_seqlens
@@ -22,12 +21,11 @@ INPUTS = {"image": ("pixel_values", "image_grid_thw"), "video": ("pixel_values_v
 
 
 class Qwen2VL(Family):
-    tower = "visual"
+    image_modules = ("visual",)
     pixel_keys = ("pixel_values", "pixel_values_videos")
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self.vision = config.vision_config
         self.merge: int = self.vision.spatial_merge_size
         self.patch_values = self.vision.in_channels * self.vision.temporal_patch_size * self.vision.patch_size**2
         self.factor: int = self.vision.patch_size * self.merge
@@ -83,9 +81,6 @@ class Qwen2VL(Family):
     def select(self, output: Any, pick: Any) -> Any:
         """The tower's output, with `pick` applied to each list that has one tensor for each image."""
         return type(output)(pooler_output=pick(output.pooler_output))
-
-    def image_modules(self, body: Any) -> list[nn.Module]:
-        return [body.visual]
 
     def work_per_patch(self) -> float:
         width = self.vision.embed_dim

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,25 +16,27 @@ from ...recipe.data_config import DataConfig
 from ...runtime import console
 from ...runtime.errors import UserError
 from .base import CHANGED, room_for_media
-
-if TYPE_CHECKING:
-    from .qwen2_vl import Qwen2VL
+from .qwen2_vl import Qwen2VL
 
 
 class QwenCodec:
-    def __init__(self, family: "Qwen2VL", processor: Any, data: DataConfig) -> None:
+    def __init__(self, family: Qwen2VL, processor: Any, data: DataConfig) -> None:
         self.family = family
         self.fps = data.video_fps
         self.step: int = family.vision.temporal_patch_size
         self.max_frames = data.max_frames // self.step * self.step
         if not self.max_frames:
             raise UserError(f"data.max_frames must be at least {self.step}: the model reads frames in pairs.")
-        self.tokens = {"image": processor.image_token, "video": processor.video_token}
-        self.placeholders = {"image": processor.image_token, "video": family.video_placeholder(processor)}
+        self.video_token, video = processor.video_token, family.video_placeholder(processor)
+        self.placeholders: dict[MediaKind, str] = {"image": processor.image_token, "video": video}
         self._limit_images(processor.image_processor, data)
         self._limit_videos(processor, data)
         self.images = copy.deepcopy(processor.image_processor)
         self.videos = copy.deepcopy(processor.video_processor)
+        self.image_limits = self.images.size["shortest_edge"], self.images.size["longest_edge"]
+        limits = [self.image_limits, *(family.frame_limits(self.videos, n) for n in (2, self.max_frames))]
+        shape = (family.config.model_type, family.factor, family.merge, self.step)
+        self.fingerprint = repr((shape, limits, float(self.fps), self.max_frames, self.placeholders))
 
     def _limit_images(self, processor: Any, data: DataConfig) -> None:
         token = self.family.factor**2
@@ -63,28 +65,16 @@ class QwenCodec:
         family.set_frame_limits(video, min(data.min_pixels or least, most), most, self.max_frames)
         video.fps, video.max_frames = self.fps, self.max_frames
 
-    @property
-    def fingerprint(self) -> str:
-        limits = [
-            self._image_limits(),
-            *(self.family.frame_limits(self.videos, n) for n in (2, self.max_frames)),
-        ]
-        shape = (self.family.config.model_type, self.family.factor, self.family.merge, self.step)
-        return repr((shape, limits, float(self.fps), self.max_frames, self.placeholders))
-
-    def placeholder(self, kind: MediaKind) -> str:
-        return self.placeholders[kind]
-
     def expand(self, media: Media) -> tuple[str, int]:
         patch = self.family.vision.patch_size
         if media.kind == "image":
-            height, width = self._fit(media, images.size_of(media.source, media.name), self._image_limits())
+            height, width = self._fit(media, images.size_of(media.files[0], media.name), self.image_limits)
             patches = height * width // patch**2
-            return self.tokens["image"] * (patches // self.family.merge**2), patches
+            return self.placeholders["image"] * (patches // self.family.merge**2), patches
         clip, picks, (height, width) = self._sample(media)
         grid = (len(picks) // self.step, height // patch, width // patch)
         times = [pick / clip.fps for pick in picks]
-        return self.family.video_text(self.tokens["video"], grid, times), math.prod(grid)
+        return self.family.video_text(self.video_token, grid, times), math.prod(grid)
 
     def decode(self, input_ids: np.ndarray, media: Sequence[Media]) -> dict[str, Any]:
         ids = torch.tensor(input_ids, dtype=torch.long)[None]
@@ -112,9 +102,6 @@ class QwenCodec:
                 inputs[key] = torch.cat(pieces)
         return inputs
 
-    def _image_limits(self) -> tuple[int, int]:
-        return self.images.size["shortest_edge"], self.images.size["longest_edge"]
-
     def _fit(self, media: Media, size: tuple[int, int], limits: tuple[int, int]) -> tuple[int, int]:
         """The height and width that the model sees, from the file's width and height."""
         width, height = size
@@ -129,8 +116,8 @@ class QwenCodec:
         return max(height, factor), max(width, factor)
 
     def _picture(self, media: Media) -> Any:
-        picture = images.load(media.source, media.name)
-        height, width = self._fit(media, picture.size, self._image_limits())
+        picture = images.load(media.files[0], media.name)
+        height, width = self._fit(media, picture.size, self.image_limits)
         return picture.resize((width, height))
 
     def _sample(self, media: Media) -> tuple[videos.Clip, list[int], tuple[int, int]]:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ...data.media import images
@@ -19,12 +18,11 @@ from .base import CHANGED, Family, room_for_media
 
 
 class SmolVLM(Family):
-    tower = "vision_model"
+    image_modules = ("vision_model", "connector")
     pixel_keys = ("pixel_values",)
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self.vision = config.vision_config
         self.factor: int = self.vision.patch_size * config.scale_factor
         """Pixels along the side of one token."""
 
@@ -43,9 +41,6 @@ class SmolVLM(Family):
         pixels = torch.zeros(1, 1, self.vision.num_channels, self.factor, self.factor, device=device)
         (features,) = self.encode(body, {"pixel_values": pixels})["image"].pooler_output
         return {"image": BaseModelOutputWithPooling(pooler_output=[features[:0]])}
-
-    def image_modules(self, body: Any) -> list[nn.Module]:
-        return [body.vision_model, body.connector]
 
     def work_per_patch(self) -> float:
         vision, width = self.vision, self.vision.hidden_size
@@ -80,13 +75,15 @@ class TileCodec:
                 "data.min_pixels has no effect on this model, which scales every image to the same longest "
                 "side. Remove it; data.max_pixels sets that side."
             )
-        self.image_token, self.image_token_id = processor.image_token, family.config.image_token_id
-        self.patch_size = family.vision.patch_size
+        self.image_token_id, self.patch_size = family.config.image_token_id, family.vision.patch_size
         across = self._limit(family, processor, data)
         self.images = copy.deepcopy(processor.image_processor)
         self.tile_tokens = processor.image_seq_len
         shapes = [(0, 0), *((rows + 1, columns + 1) for rows in range(across) for columns in range(across))]
         self.texts = {shape: _text(processor, *shape) for shape in shapes}
+        self.placeholders: dict[MediaKind, str] = {"image": processor.image_token, "video": "<video>"}
+        sides = (self.images.size["longest_edge"], self.images.max_image_size["longest_edge"], self.patch_size)
+        self.fingerprint = repr(("tiles", sides, self.images.do_image_splitting, self.texts[0, 0]))
 
     @staticmethod
     def _limit(family: SmolVLM, processor: Any, data: DataConfig) -> int:
@@ -114,22 +111,10 @@ class TileCodec:
         tiler.do_image_splitting = across > 1
         return across
 
-    @property
-    def fingerprint(self) -> str:
-        sides = (
-            self.images.size["longest_edge"],
-            self.images.max_image_size["longest_edge"],
-            self.patch_size,
-        )
-        return repr(("tiles", sides, self.images.do_image_splitting, self.texts[0, 0]))
-
-    def placeholder(self, kind: MediaKind) -> str:
-        return self.image_token if kind == "image" else "<video>"
-
     def expand(self, media: Media) -> tuple[str, int]:
         if media.kind == "video":
             raise BadRow(f"{media.name} is a video, and this model is trained on images only.")
-        width, height = images.size_of(media.source, media.name)
+        width, height = images.size_of(media.files[0], media.name)
         _, rows, columns = self.images.get_number_of_image_patches(height, width, {})
         per_tile = (self.images.max_image_size["longest_edge"] // self.patch_size) ** 2
         return self.texts[rows, columns], (rows * columns + 1) * per_tile
@@ -137,7 +122,7 @@ class TileCodec:
     def decode(self, input_ids: np.ndarray, media: Sequence[Media]) -> dict[str, Any]:
         if not media:
             return {}
-        pictures = [images.load(one.source, one.name) for one in media]
+        pictures = [images.load(one.files[0], one.name) for one in media]
         # Every tile has the same size, so there is no padding and no need of a mask.
         pixels = self.images([pictures], do_pad=False, return_tensors="pt")["pixel_values"]
         if pixels.shape[1] * self.tile_tokens != np.count_nonzero(input_ids == self.image_token_id):

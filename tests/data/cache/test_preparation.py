@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-from hf_fsdp2_trainer.data.cache import builder, distribute, workers
+from hf_fsdp2_trainer.data.cache import builder, distribute, entries, workers
 from hf_fsdp2_trainer.data.cache.preparation import prepare_data
 from hf_fsdp2_trainer.recipe.data_config import DataConfig
 from hf_fsdp2_trainer.runtime.errors import UserError
@@ -187,12 +187,12 @@ def test_a_killed_preparation_leaves_no_cache_and_no_worker(tmp_path, monkeypatc
     path = write_jsonl(tmp_path / "a.jsonl", numbered(range(40)))
 
     def killed():
-        def advance(self, rows):
+        def add(self, batch):
             if children := psutil.Process().children():
                 (tmp_path / "workers").write_text(" ".join(str(child.pid) for child in children))
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        builder._TokenisingBar.advance = advance
+        entries.EntryWriter.add = add
         prepare(path, cache_dir=tmp_path / "cache")
 
     assert Ranks(0, killed).exit_codes() == [-signal.SIGKILL]

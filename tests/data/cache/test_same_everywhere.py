@@ -63,7 +63,7 @@ SPELLINGS = {
 
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_inspect_prints_the_same(name, tmp_path, capsys):
-    TOKENIZER.save_pretrained(save_model(tmp_path / "model"))
+    TOKENIZER.save_pretrained(save_model(tmp_path / "model", vocab_size=len(TOKENIZER)))
     sources = []
     for number, row in enumerate(SPELLINGS[name]):
         (folder := tmp_path / str(number)).mkdir()
