@@ -70,7 +70,7 @@ def recipe_table():
     for name, how in RECIPES.items():
         one = plan(name)
         if one.job.sharding.cpu_offload:
-            how += f" ({size(one.training_host_bytes * one.job.hardware.ranks_per_node)} of host memory)"
+            how += f" ({size(one.node_bytes)} of host memory)"
         peak, needed = gib(one.peak_bytes), gib(one.peak_bytes + one.reserve_bytes)
         link = f"[`{name}`](recipes/{name}.yaml)"
         rows.append([link, one.job.hardware.gpus, how, f"{peak} GiB", f"{needed} GiB" + " (over)" * (not one.fits)])

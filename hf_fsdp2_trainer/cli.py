@@ -29,11 +29,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "fit": {"action": "store_true", "help": "find the fastest settings that fit"},
     "json": {"action": "store_true", "help": "print only JSON on standard output"},
     "limit": {"type": _count, "metavar": "N", "help": "show N examples"},
-    "nproc": {
-        "type": _count,
-        "metavar": "N",
-        "help": "ranks to start here (default: the visible GPUs, or 1)",
-    },
+    "nproc": {"type": _count, "metavar": "N", "help": "ranks to start here (default: the visible GPUs, or 1)"},
 }
 
 
@@ -74,20 +70,16 @@ def _run(arguments: list[str]) -> int:
     if "nproc" in options:
         count = options.pop("nproc")
         if not launch.is_launched():
-            count = count or _visible_gpus(recipe)
-            if count != 1 or _visible_gpus(recipe) > 1:
-                return launch.launch(arguments, count)
+            from .runtime.devices import gpu_count
+
+            gpus = 0 if recipe.training.get("use_cpu") else gpu_count()
+            if max(count or 1, gpus) > 1:
+                return launch.launch(arguments, count or gpus)
         elif count and count != int(os.environ.get("LOCAL_WORLD_SIZE", count)):
             raise UserError(f"--nproc {count} is not what the launcher started. Under a launcher, leave it out.")
     recipe.training_values()
     recipe.peft_config()
     return import_module(f".commands.{name}", __package__).run(recipe, **options)
-
-
-def _visible_gpus(recipe: Any) -> int:
-    from .runtime import devices
-
-    return 1 if recipe.training.get("use_cpu") else max(devices.gpu_count(), 1)
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -1,9 +1,11 @@
 """`hf-fsdp2 inspect`: what the model will see and learn. Loads no weights."""
 
+import functools
 import itertools
 import json as json_text
 import math
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -97,44 +99,37 @@ def _show_examples(page: Console, examples: StoredExamples, tokenizer: Any, limi
 
 def _decoded(ids: list[int], tokenizer: Any, added: dict[int, Any]) -> str:
     """With an image's hundreds of equal tokens as one, and the middle of a very long text left out."""
-    parts = []
+    text = ""
     pending: list[int] = []
+    decode = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
     for token, repeats in itertools.groupby(ids):
         times = len(list(repeats))
         if times > 3 and token in added:
-            parts += [pending, f"{added[token].content}(x{times})"]
-            pending = []
+            text, pending = f"{text}{decode(pending)}{added[token].content}(x{times})", []
         else:
             pending += [token] * times
-    text = "".join(
-        part if isinstance(part, str) else tokenizer.decode(part, clean_up_tokenization_spaces=False)
-        for part in [*parts, pending]
-    )
+    text += decode(pending)
     if len(text) <= _LONGEST_RUN:
         return text
     half = _LONGEST_RUN // 2
     return f"{text[:half]} (... {len(text) - 2 * half:,} more characters ...) {text[-half:]}"
 
 
-def _summary(prepared: Prepared, data: DataConfig, args: TrainingArguments) -> list[str]:
-    lines = []
-    for report in itertools.chain(*prepared.reports.values()):
+def _summary(prepared: Prepared, data: DataConfig, args: TrainingArguments) -> Iterator[str]:
+    reports = list(itertools.chain(*prepared.reports.values()))
+    for report in reports:
         formats = report.with_prefix("format:")
         found = ", ".join(name if len(formats) == 1 else f"{name} ({rows:,})" for name, rows in formats.items())
-        lines.append(f"{report.name}: {count(report.tally.rows, 'row')}; format: {found or 'none found'}")
+        yield f"{report.name}: {count(report.tally.rows, 'row')}; format: {found or 'none found'}"
     for side, examples in (("Training", prepared.train), ("Evaluation", prepared.eval)):
-        if examples is not None and len(examples):
+        if examples:
             tokens, labels = int(examples.lengths.sum()), int(examples.label_counts.sum())
-            lines.append(
-                f"{side}: {count(len(examples), 'example')}, {count(tokens, 'token')}, "
-                f"{labels:,} labelled ({labels / tokens:.0%})"
-            )
-    if prepared.train is not None and len(prepared.train):
-        lines += [_steps(prepared.train, data, args), "", *_histogram(prepared.train.lengths), ""]
-    facts = [report.tally.facts for report in itertools.chain(*prepared.reports.values())]
-    if not any(own["cut"] or own["cut to nothing"] for own in facts):
-        lines.append(f"data.max_length={data.max_length} cuts nothing.")
-    return lines
+            labelled = f"{labels:,} labelled ({labels / tokens:.0%})"
+            yield f"{side}: {count(len(examples), 'example')}, {count(tokens, 'token')}, {labelled}"
+    if prepared.train:
+        yield from (_steps(prepared.train, data, args), "", *_histogram(prepared.train.lengths), "")
+    if not any(report.tally.facts["cut"] or report.tally.facts["cut to nothing"] for report in reports):
+        yield f"data.max_length={data.max_length} cuts nothing."
 
 
 def _steps(examples: StoredExamples, data: DataConfig, args: TrainingArguments) -> str:
@@ -144,13 +139,12 @@ def _steps(examples: StoredExamples, data: DataConfig, args: TrainingArguments) 
     return f"Steps: {total:,} of {count(size, 'example')} each; an epoch has {in_epoch:,}"
 
 
-def _histogram(lengths: np.ndarray) -> list[str]:
+def _histogram(lengths: np.ndarray) -> Iterator[str]:
     shortest, longest = int(lengths.min()), int(lengths.max())
     width = math.ceil((longest - shortest + 1) / _BINS)
     counts = np.bincount((lengths - shortest) // width).tolist()
-    lines = [f"Tokens in an example: median {np.median(lengths):,.0f}, longest {longest:,}"]
+    yield f"Tokens in an example: median {np.median(lengths):,.0f}, longest {longest:,}"
     for index, number in enumerate(counts):
         low = shortest + index * width
         bar = "#" * math.ceil(40 * number / max(counts))
-        lines.append(f"{low:>8,} - {min(low + width - 1, longest):<8,}{bar} {number:,}")
-    return lines
+        yield f"{low:>8,} - {min(low + width - 1, longest):<8,}{bar} {number:,}"

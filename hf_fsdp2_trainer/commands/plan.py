@@ -28,30 +28,23 @@ def _search(plan: Plan) -> tuple[Plan, str, dict[str, Any]]:
     found = search.best()
     if found is None:
         more = search.fewest_gpus()
-        extra: dict[str, Any] = {"overrides": [], "fewest_gpus": more and more.plan.job.hardware.gpus}
+        gpus = more and more.job.hardware.gpus
         if more is None:
-            advice = f"No settings fit, on up to {MOST_GPUS:,} such GPUs. "
-            advice += "Lower data.max_length, or use larger GPUs."
+            advice = f"No settings fit, on up to {MOST_GPUS:,} such GPUs. Lower data.max_length, or use larger GPUs."
         else:
-            advice = f"No settings fit. The fewest GPUs that would do are {extra['fewest_gpus']}:\n"
-            advice += wording.listed(more.overrides)
-        return plan, advice, extra
+            advice = f"No settings fit. The fewest GPUs that would do are {gpus}:\n{wording.listed(more.overrides)}"
+        return plan, advice, {"overrides": [], "fewest_gpus": gpus}
 
     advice = "The recipe's own settings are the fastest found."
     if found.overrides:
         advice = f"That is with these overrides:\n{wording.listed(found.overrides)}"
-    hardware = plan.job.hardware
-    if found.plan.job.sharding.cpu_offload:
-        if hardware.host_memory is None:
-            needed = size(found.plan.training_host_bytes * hardware.ranks_per_node)
+    if found.job.sharding.cpu_offload:
+        if plan.job.hardware.host_memory is None:
+            needed = size(found.node_bytes)
             advice += f"\nEach node needs {needed} of host memory. If yours have less, set hardware.host_memory."
         if other := search.without_cpu_offload():
-            gain = found.plan.speed().step_seconds / other.plan.speed().step_seconds
+            gain = found.speed().step_seconds / other.speed().step_seconds
             advice += f"\nOr, with no CPU offload and an estimated {gain:.1f} times the speed:\n"
             advice += wording.listed(other.overrides)
     lossy = {key: value for key, value in found.overrides.items() if key in CHANGES_NUMBERS}
-    return (
-        found.plan,
-        advice,
-        {"overrides": wording.spelled(found.overrides), "changes_numbers": wording.spelled(lossy)},
-    )
+    return found, advice, {"overrides": wording.spelled(found.overrides), "changes_numbers": wording.spelled(lossy)}

@@ -1,6 +1,6 @@
 """`hf-fsdp2 prepare`: download and tokenise with no GPU, so that training can start offline."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..data.cache.preparation import Prepared, prepare_data
 from ..data.read.values import count
@@ -14,24 +14,16 @@ from ..weights.pretrained import fetch_weights
 from .rehearsal import check_model_and_data, checked_arguments
 
 
-class Inputs(NamedTuple):
-    """The model's small files, and the data as training would have it."""
-
-    source: Source
-    tokenizer: Any
-    codec: MediaCodec | None
-    prepared: Prepared
-
-
 def read_inputs(
     recipe: Recipe, seed: int, data_seed: int | None, *, need_train: bool = True, tolerant: bool = False
-) -> Inputs:
+) -> tuple[Source, Any, MediaCodec | None, Prepared]:
+    """The model's small files, its tokenizer and codec, and the data as training would have it."""
     source = locate(recipe.model)
     processor = load_processor(source, recipe.model)
     codec = make_codec(load_config(source), processor, recipe.data)
     seed = seed if data_seed is None else data_seed
     prepared = prepare_data(recipe.data, processor, codec=codec, seed=seed, need_train=need_train, tolerant=tolerant)
-    return Inputs(source, tokenizer_of(processor), codec, prepared)
+    return source, tokenizer_of(processor), codec, prepared
 
 
 def run(recipe: Recipe) -> int:

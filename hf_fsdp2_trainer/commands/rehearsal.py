@@ -14,20 +14,17 @@ from ..models.build import load_config
 from ..models.limits import check_examples
 from ..models.source import Source
 from ..parallel.assembly import assemble
-from ..parallel.layout import Layout
-from ..planning.fakes import fake_ranks, fake_tensors
+from ..planning.fakes import fake_cluster
 from ..recipe.loading import Recipe
 from ..runtime import console
 from ..runtime.errors import Failure
 from ..trainer import arguments, preflight
 
-_CPU = torch.device("cpu")
-
 
 class _DevicelessArguments(TrainingArguments):
     """The real ones would claim a GPU, and join a launcher's process group."""
 
-    device: Any = _CPU
+    device: Any = torch.device("cpu")
     n_gpu: Any = 0
     world_size: Any = property(lambda _: int(os.environ.get("WORLD_SIZE", 1)))
 
@@ -52,13 +49,9 @@ def check_model_and_data(recipe: Recipe, args: TrainingArguments, source: Source
 def _without_weights(recipe: Recipe, source: Source) -> nn.Module | None:
     """The model as training assembles it, on fake tensors."""
     sharding, peft_config = replace(recipe.sharding, compile=False), recipe.peft_config()
-    with fake_ranks(sharding.replicas):
-        layout = Layout.of(_CPU, sharding.replicas)
+    with fake_cluster(sharding.replicas, sharding.replicas) as layout:
         try:
-            with fake_tensors():
-                return assemble(
-                    recipe.model, sharding, layout, peft_config=peft_config, packed=True, source=source
-                ).model
+            return assemble(recipe.model, sharding, layout, peft_config=peft_config, packed=True, source=source).model
         except Failure:
             raise
         except Exception as error:  # A model's constructor may need values. That says nothing about training.

@@ -11,26 +11,22 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
-aten = torch.ops.aten
+from ..parallel.layout import Layout
 
 _COUNTING = (torch.int64, torch.int32, torch.bool)
 _MOST_REAL = 2**22  # elements in a new tensor
 
 
 @contextmanager
-def fake_ranks(count: int) -> Iterator[None]:
-    """Be rank 0 of `count`. It has the largest shards."""
-    dist.init_process_group("fake", rank=0, world_size=count, store=FakeStore())
+def fake_cluster(ranks: int, replicas: int) -> Iterator[Layout]:
+    """Be rank 0, which has the largest shards, and make fake tensors."""
+    dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     try:
-        yield
+        layout = Layout.of(torch.device("cpu"), replicas)  # its mesh is kept, and must hold real numbers
+        with FakeTensorMode(allow_non_fake_inputs=True) as mode, _RealIntegers(mode):
+            yield layout
     finally:
         dist.destroy_process_group()
-
-
-@contextmanager
-def fake_tensors() -> Iterator[FakeTensorMode]:
-    with FakeTensorMode(allow_non_fake_inputs=True) as mode, _RealIntegers(mode):
-        yield mode
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
@@ -63,20 +59,16 @@ class _RealIntegers(TorchDispatchMode):
         inputs = tensors_in([args, kwargs])
         if not inputs:
             made = func(*args, **kwargs)
-            wanted = isinstance(made, FakeTensor) and made.dtype in _COUNTING and made.numel() <= _MOST_REAL
-            return self._for_real(func, args, kwargs) if wanted else made
-        if func.namespace == "aten" and all(_is_real_count(each) for each in inputs):
-            made = self._for_real(func, args, kwargs)
+            if not (isinstance(made, FakeTensor) and made.dtype in _COUNTING and made.numel() <= _MOST_REAL):
+                return made
+        if not inputs or (func.namespace == "aten" and all(_is_real_count(each) for each in inputs)):
+            with unset_fake_temporarily():
+                made = func(*args, **kwargs)
             counts = not isinstance(made, torch.Tensor) or made.dtype in _COUNTING
             return made if counts else self.fake.from_tensor(made, static_shapes=True)
-        if func is aten.index.Tensor:
+        if func is torch.ops.aten.index.Tensor:
             args = (args[0], self._without_masks(args[1]))
         return func(*args, **kwargs)
-
-    @staticmethod
-    def _for_real(func: Any, args: Any, kwargs: Any) -> Any:
-        with unset_fake_temporarily():
-            return func(*args, **kwargs)
 
     @staticmethod
     def _without_masks(indices: Any) -> list[Any]:

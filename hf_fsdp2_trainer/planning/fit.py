@@ -7,13 +7,13 @@ and the first way that can fit is taken. What is done with activations is then c
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 from ..optim.choice import ADAMW, EIGHT_BIT
 from ..runtime.errors import UserError
-from .job import Job, Overrides
+from .job import Overrides
 from .planner import PROCESS_BYTES, Plan
 from .speed import Batch
 from .timeline import GRADIENTS, OPTIMIZER, WEIGHTS
@@ -31,25 +31,19 @@ MOST_GPUS = 1024
 _WORTH_IT = 0.97  # a setting is changed for speed only if the step then takes under this share of the time
 
 
-@dataclass(frozen=True)
-class Fit:
-    plan: Plan
-    overrides: dict[str, Any]
-
-
 class Search:
     def __init__(self, plan: Plan) -> None:
-        self.job: Job = plan.job
-        self._tried: dict[frozenset[Any], Fit] = {frozenset(): Fit(plan, {})}
+        self.job = plan.job
+        self._tried: dict[frozenset[Any], Plan] = {frozenset(): plan}
 
-    def _try(self, settings: Overrides) -> Fit:
+    def _try(self, settings: Overrides) -> Plan:
         overrides = {key: value for key, value in settings.items() if self.job.value(key) != value}
         key = frozenset(overrides.items())
         if key not in self._tried:
-            self._tried[key] = Fit(Plan.of(self.job.changed(overrides)), overrides)
+            self._tried[key] = replace(Plan.of(self.job.changed(overrides)), overrides=overrides)
         return self._tried[key]
 
-    def best(self, gpus: int | None = None) -> Fit | None:
+    def best(self, gpus: int | None = None) -> Plan | None:
         """Whatever leaves the numbers as they are comes first, CPU offload included."""
         cluster = {_GPUS: gpus or self.job.hardware.gpus}
         for lossy in chain([{}], self._lossy()):
@@ -58,11 +52,11 @@ class Search:
                     return found
         return None
 
-    def without_cpu_offload(self) -> Fit | None:
+    def without_cpu_offload(self) -> Plan | None:
         """For those who would trade exact numbers for a step that stays on the GPU."""
         return next(filter(None, (self._fastest({**lossy, _CPU: False}) for lossy in self._lossy())), None)
 
-    def fewest_gpus(self) -> Fit | None:
+    def fewest_gpus(self) -> Plan | None:
         """On more GPUs than the job has, in whole nodes once one is full."""
         node, now = self.job.hardware.gpus_per_node, self.job.hardware.gpus
         counts = [count for count in [*range(1, node), *range(node, MOST_GPUS + 1, node)] if count > now]
@@ -71,10 +65,10 @@ class Search:
         smallest = [{}, *self._lossy()][-1]
 
         def can_fit(gpus: int) -> bool:
-            offloaded = self._leanest({**smallest, _GPUS: gpus, _CPU: True}).plan
+            offloaded = self._leanest({**smallest, _GPUS: gpus, _CPU: True})
             if offloaded.fits or (offloaded.spare_bytes < 0 and offloaded.job.sharding.activation_offload):
                 return offloaded.fits
-            return self._leanest({**smallest, _GPUS: gpus, _CPU: False}).plan.fits
+            return self._leanest({**smallest, _GPUS: gpus, _CPU: False}).fits
 
         if not counts or not can_fit(counts[-1]):
             return None
@@ -86,16 +80,14 @@ class Search:
 
     def _lossy(self) -> Iterator[dict[str, Any]]:
         """Each on top of the ones before. None changes which weights are trained."""
-        job = self.job
+        job, precision = self.job, self.job.sharding.precision
+        optimizer = None if job.has_adapters or job.args.optim_args else job.value("training.optim")
         so_far: dict[str, Any] = {}
         steps = [
-            (job.sharding.precision == "fp32", {"sharding.precision": "mixed"}),
+            (precision == "fp32", {"sharding.precision": "mixed"}),
             (job.has_adapters and not job.sharding.quantize and self._can_pack(), {"sharding.quantize": "nf4"}),
-            (self._adamw(ADAMW), {"training.optim": EIGHT_BIT}),
-            (
-                self._adamw((*ADAMW, EIGHT_BIT)) and job.sharding.precision != "bf16",
-                {"sharding.precision": "bf16"},
-            ),
+            (optimizer in ADAMW, {"training.optim": EIGHT_BIT}),
+            (optimizer in (*ADAMW, EIGHT_BIT) and precision != "bf16", {"sharding.precision": "bf16"}),
         ]
         for applies, setting in steps:
             if applies:
@@ -110,37 +102,33 @@ class Search:
             return False
         return True
 
-    def _adamw(self, names: tuple[str, ...]) -> bool:
-        job = self.job
-        return not job.has_adapters and job.value("training.optim") in names and not job.args.optim_args
-
-    def _leanest(self, storage: dict[str, Any]) -> Fit:
+    def _leanest(self, storage: dict[str, Any]) -> Plan:
         """Activations are offloaded, unless it is only the host that then has no room."""
         data = self.job.data
         shorter = {_TOKENS: data.max_length} if data.token_budget > data.max_length else {}
         lean = self._try({**storage, _REPLICAS: 1, _RESHARD: True, _CHECKPOINTING: "full", _OFFLOAD: True, **shorter})
-        if lean.plan.fits_host or lean.plan.spare_bytes < 0:
+        if lean.fits_host or lean.spare_bytes < 0:
             return lean
         return self._try(lean.overrides | {_OFFLOAD: False})
 
-    def _fastest(self, storage: dict[str, Any]) -> Fit | None:
+    def _fastest(self, storage: dict[str, Any]) -> Plan | None:
         lean = self._leanest(storage)
-        if not lean.plan.fits:
+        if not lean.fits:
             return None
         # From the job's own settings, where they fit, so that as few as possible change.
         divides = storage.get(_GPUS, self.job.hardware.gpus) % self.job.sharding.replicas == 0
         best = self._try(storage) if divides else None
-        if best is None or not best.plan.fits:
+        if best is None or not best.fits:
             plain = self._try(lean.overrides | {_OFFLOAD: False})
-            best = plain if plain.plan.fits else lean
+            best = plain if plain.fits else lean
         # With larger micro-batches a step may no longer wait, and then gains from less checkpointing after all.
         for options in (self._activation_options, self._token_options, self._activation_options, self._traffic_options):
             start = best
-            for option in options(start.plan):
+            for option in options(start):
                 other = self._try(start.overrides | option)
-                if not other.plan.fits:
+                if not other.fits:
                     break
-                if other.plan.speed().step_seconds < _WORTH_IT * best.plan.speed().step_seconds:
+                if other.speed().step_seconds < _WORTH_IT * best.speed().step_seconds:
                     best = other
         return best
 

@@ -1,60 +1,44 @@
 """What a plan is made from: a recipe's settings and the model's config.json."""
 
-import copy
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from transformers import TrainingArguments
+from transformers import PreTrainedConfig, TrainingArguments
 
 from ..models.build import load_config
 from ..models.hub import locate
 from ..models.source import Source
-from ..recipe.data_config import DataConfig
-from ..recipe.hardware_config import Hardware
 from ..recipe.loading import Recipe, bundled
 from ..recipe.model_config import ModelConfig
-from ..recipe.sharding_config import ShardingConfig
 
 Overrides = Mapping[str, Any]
 """Values by dotted key, as on the command line."""
 
 
 @dataclass(frozen=True)
-class Job:
-    model: ModelConfig
+class Job(Recipe):
     source: Source
-    config: Any
-    peft_config: Any
-    data: DataConfig
-    sharding: ShardingConfig
-    args: Any
-    """The values of `TrainingArguments`."""
-    hardware: Hardware
+    config: PreTrainedConfig
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Job":
         source = _bundled_source(recipe.model) or locate(recipe.model)
-        # Real `TrainingArguments` would claim a GPU, and join a launcher's process group.
+        return cls(**vars(recipe), source=source, config=load_config(source))
+
+    @cached_property
+    def args(self) -> Any:
+        """The values of `TrainingArguments`. Real ones would claim a GPU, and join a launcher's process group."""
         defaults = {field.name: field.default for field in fields(TrainingArguments)}
-        args = SimpleNamespace(**defaults | recipe.training_values())
-        return cls(
-            recipe.model,
-            source,
-            load_config(source),
-            recipe.peft_config(),
-            recipe.data,
-            recipe.sharding,
-            args,
-            recipe.hardware,
-        )
+        return SimpleNamespace(**defaults | self.training_values())
 
     @property
     def has_adapters(self) -> bool:
-        return self.peft_config is not None or self.source.adapter is not None
+        return self.lora is not None or self.source.adapter is not None
 
     @property
     def longest(self) -> int:
@@ -67,13 +51,11 @@ class Job:
         return getattr(value, "value", value)  # the optimizer's name is an enum
 
     def changed(self, overrides: Overrides) -> "Job":
-        job = replace(self, args=copy.copy(self.args))
+        job = self
         for key, value in overrides.items():
             section, name = key.split(".")
-            if section == "training":
-                setattr(job.args, name, value)
-            else:
-                job = replace(job, **{section: replace(getattr(job, section), **{name: value})})
+            old, new = getattr(job, section), {name: value}
+            job = replace(job, **{section: old | new if section == "training" else replace(old, **new)})
         return job
 
 

@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from ..runtime.gpus import GPUS, Gpu
 from .job import Job
@@ -28,6 +29,8 @@ _SAVE_SHARE = 0.8  # of the host's free memory, which the trainer will take for 
 class Plan:
     job: Job
     trace: Trace
+    overrides: dict[str, Any] = field(default_factory=dict)
+    """What a search changed in the recipe."""
 
     @classmethod
     def of(cls, job: Job) -> "Plan":
@@ -51,9 +54,9 @@ class Plan:
         return self.job.hardware.memory_bytes - self.peak_bytes - self.reserve_bytes
 
     @cached_property
-    def training_host_bytes(self) -> int:
-        """For one rank, while no save is running."""
-        return PROCESS_BYTES + sum(peak(self.trace.spans, on_host=True).values())
+    def node_bytes(self) -> int:
+        """Host memory for all the ranks of a node, while no save is running."""
+        return (PROCESS_BYTES + sum(peak(self.trace.spans, on_host=True).values())) * self.job.hardware.ranks_per_node
 
     @property
     def save_bytes(self) -> int:
@@ -63,19 +66,17 @@ class Plan:
 
     @property
     def host_bytes(self) -> int:
-        return self.training_host_bytes + self.save_bytes
+        return self.node_bytes // self.job.hardware.ranks_per_node + self.save_bytes
 
     @property
     def fits_host(self) -> bool:
         """With no room for a save's copy, the trainer waits for the save instead. So that is not needed."""
-        hardware = self.job.hardware
-        return self.training_host_bytes * hardware.ranks_per_node <= (hardware.host_memory_bytes or math.inf)
+        return self.node_bytes <= (self.job.hardware.host_memory_bytes or math.inf)
 
     @property
     def saves_in_background(self) -> bool:
-        hardware = self.job.hardware
-        free = (hardware.host_memory_bytes or math.inf) / hardware.ranks_per_node - self.training_host_bytes
-        return self.save_bytes <= _SAVE_SHARE * free
+        free = (self.job.hardware.host_memory_bytes or math.inf) - self.node_bytes
+        return self.save_bytes * self.job.hardware.ranks_per_node <= _SAVE_SHARE * free
 
     @property
     def fits(self) -> bool:
@@ -85,14 +86,10 @@ class Plan:
     def batch(self) -> Batch:
         """With no data to look at, a `batch_size` counts the longest examples."""
         data, gpus = self.job.data, self.job.hardware.gpus
-        if data.batch_size is None:
-            tokens = data.batch_tokens or 0
-            fullest = math.ceil(tokens / gpus)
-        else:
-            tokens = data.batch_size * self.job.longest
-            fullest = math.ceil(data.batch_size / gpus) * self.job.longest
+        count, length = (data.batch_size, self.job.longest) if data.batch_size else (data.batch_tokens or 0, 1)
+        fullest = math.ceil(count / gpus) * length
         passes = math.ceil(fullest / self.trace.tokens)
-        return Batch(tokens, passes, fullest / passes / self.trace.tokens)
+        return Batch(count * length, passes, fullest / passes / self.trace.tokens)
 
     @property
     def traffic(self) -> dict[str, int]:

@@ -2,8 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -45,7 +44,7 @@ class Recorder(TorchDispatchMode):
         self.spans = [Span("load")]
         self._live: dict[int, tuple[Allocation, Any]] = {}
         self._resizable: set[int] = set()
-        self._on_host = False
+        self.on_host = False  # whether new tensors are the host's
 
     @property
     def phase(self) -> str:
@@ -59,23 +58,14 @@ class Recorder(TorchDispatchMode):
         spans, self.spans = self.spans, [Span("over")]
         return spans
 
-    @contextmanager
-    def on_host(self) -> Iterator[None]:
-        self._on_host = self.gpu
-        yield
-        self._on_host = False
-
-    def hold(self, tensor: Any, kind: str = ACTIVATIONS, copies: int = 1, *, shard: bool = False) -> None:
+    def hold(self, tensor: torch.Tensor) -> None:
         """Count a tensor that was made before the recording."""
-        self._watch(tensor._local_tensor if shard else tensor, None, set())
-        if shard:
-            self.label([tensor], kind, copies)
+        self._watch(tensor, None, set())
 
     def label(self, tensors: Iterable[Any], kind: str, copies: int) -> None:
         """Say what these shards are, and have been since they were made."""
         for tensor in tensors:
-            allocation = self._allocation(tensor._local_tensor if isinstance(tensor, DTensor) else tensor)
-            if allocation is not None:
+            if allocation := self._allocation(tensor._local_tensor if isinstance(tensor, DTensor) else tensor):
                 allocation.kind, allocation.copies, allocation.lasting = kind, copies, kind == OPTIMIZER
                 allocation.on_host, allocation.pinned = self.offload, self.offload and kind == WEIGHTS
 
@@ -124,11 +114,11 @@ class Recorder(TorchDispatchMode):
             self._watch(tensor, caller, known)
         if caller == _FSDP:
             # FSDP frees and refills gathered weights by resizing their storage, which is not an operation.
-            self._resizable.update(key for key in known if self._is_gathered(key))
+            self._resizable.update(key for key in known if key in self._live and self._live[key][0].kind == GATHERED)
             self._look_for_resizes()
         if self.gpu and (scratch := kernels.gpu_scratch(name, args)):
             self._borrow(ACTIVATIONS, scratch)
-        self._count(func, args, kwargs, result, inputs, outputs, caller)
+        self._count(func, args, kwargs, result, inputs, caller)
         return result
 
     # Memory
@@ -136,9 +126,6 @@ class Recorder(TorchDispatchMode):
     def _allocation(self, tensor: torch.Tensor) -> Allocation | None:
         found = self._live.get(id(tensor.untyped_storage())) if tensor.layout == torch.strided else None
         return found[0] if found else None
-
-    def _is_gathered(self, key: int) -> bool:
-        return key in self._live and self._live[key][0].kind == GATHERED
 
     def _watch(self, tensor: torch.Tensor, caller: str | None, known: set[int]) -> None:
         if tensor.is_meta or tensor.layout != torch.strided:
@@ -150,7 +137,7 @@ class Recorder(TorchDispatchMode):
         allocation = Allocation(GATHERED if caller == _FSDP or tensor.shape == self._head_shape else ACTIVATIONS)
         updating = self.offload and self.phase == "update"
         allocation.pinned = self.gpu and caller == _HOST_BUFFER
-        allocation.on_host = allocation.pinned or updating or self._on_host
+        allocation.on_host = allocation.pinned or updating or self.on_host
         self._live[key] = allocation, weakref.ref(storage, lambda _: self._forget(key))
         self._resize(allocation, storage.nbytes())
 
@@ -182,11 +169,8 @@ class Recorder(TorchDispatchMode):
 
     # Work
 
-    def _count(
-        self, func: Any, args: Any, kwargs: Any, result: Any, inputs: Any, outputs: Any, caller: str | None
-    ) -> None:
-        name, span = func._opname, self.spans[-1]
-        work = span.work
+    def _count(self, func: Any, args: Any, kwargs: Any, result: Any, inputs: Any, caller: str | None) -> None:
+        name, work, outputs = func._opname, self.spans[-1].work, tensors_in(result)
         if name in kernels.COLLECTIVES:
             self._count_collective(name, args)
         elif flops := kernels.attention_flops(name, args, kwargs):
@@ -201,7 +185,7 @@ class Recorder(TorchDispatchMode):
                 inputs, outputs = args[0], outputs[:1]
             elif name in ("copy_", "_foreach_copy_"):  # the target is not read
                 inputs, outputs = tensors_in(args[1]), tensors_in(args[0])
-            self._count_bytes(inputs, outputs, by_weights=caller == _FSDP or span.phase == "update")
+            self._count_bytes(inputs, outputs, by_weights=caller == _FSDP or self.phase == "update")
 
     def _count_bytes(self, inputs: Any, outputs: Any, *, by_weights: bool) -> None:
         work = self.spans[-1].work
@@ -227,5 +211,8 @@ class Recorder(TorchDispatchMode):
         if (count := len(members)) > 1:
             transfer, work = Transfer(kind, count, members[1] - members[0]), self.spans[-1].work
             whole = sum(tensor.nbytes for tensor in tensors_in(args[buffer]))
-            work.sent[transfer] += whole * (count - 1) // count * (2 if kind == "all_reduce" else 1)
-            work.calls[transfer] += 1
+            laps = 2 if kind == "all_reduce" else 1
+            work.sent[transfer] += whole * (count - 1) // count * laps
+            work.hops += (count - 1) * laps
+            if not self.gpu and kind != "all_reduce":  # gloo runs the others on a copy of the whole buffer
+                self._borrow(GATHERED, whole)

@@ -2,7 +2,6 @@
 
 import copy
 import re
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,33 +9,29 @@ from torch import nn
 
 from ..models.build import build_empty
 from ..models.parts import part_of_module
-from ..models.source import Source
 from ..parallel.blocks import Stack, find_stacks
+from .job import Job
 
 # The first three blocks and the last two are special: prefetching and offloading have to get going.
 KEPT = 6
 STAND_IN = -3
 
 
-@dataclass(frozen=True)
-class Shrunk:
-    config: Any
-    repeats: dict[str, int]
-    """For `language` and `vision`, the blocks that the stand-in counts for."""
-
-
 def part_of_stack(model: nn.Module, stack: Stack) -> str:
     return part_of_module(model, next(name for name, each in model.named_modules() if each is stack[0]))
 
 
-def shrink(config: Any, source: Source | None, blocks: list[str] | None, peft_config: Any) -> Shrunk:
-    """A stack whose blocks are not all alike is left whole, which is slower to trace and as exact."""
-    if blocks is not None or _names_layers(peft_config):
-        return Shrunk(config, {})
-    model = build_empty(config, torch.bfloat16, source, causal=True)
+def shrink(job: Job) -> tuple[Any, dict[str, int]]:
+    """The small model's config and, for `language` and `vision`, the blocks that the stand-in counts for.
+
+    A stack whose blocks are not all alike is left whole, which is slower to trace and as exact.
+    """
+    if job.sharding.blocks is not None or _names_layers(job.peft_config()):
+        return job.config, {}
+    model = build_empty(job.config, torch.bfloat16, job.source, causal=True)
     stacks = find_stacks(model, None)
     parts = [part_of_stack(model, stack) for stack in stacks]
-    config, repeats = copy.deepcopy(config), {}
+    config, repeats = copy.deepcopy(job.config), {}
     vision = getattr(config, "vision_config", None)
     for part, stack in zip(parts, stacks, strict=True):
         section = {"language": config.get_text_config(), "vision": vision}.get(part)
@@ -46,7 +41,7 @@ def shrink(config: Any, source: Source | None, blocks: list[str] | None, peft_co
         kept = KEPT + (len(getattr(vision, "deepstack_visual_indexes", ())) if part == "language" else 0)
         if len(stack) > kept and _cut(section, len(stack), kept):
             repeats[part] = len(stack) - kept + 1
-    return Shrunk(config, repeats)
+    return config, repeats
 
 
 def _names_layers(peft_config: Any) -> bool:
@@ -54,12 +49,8 @@ def _names_layers(peft_config: Any) -> bool:
     if getattr(peft_config, "layers_to_transform", None) is not None:
         return True
     keys = ("target_modules", "exclude_modules", "modules_to_save", "rank_pattern", "layer_replication")
-    return any(re.search(r"(?<![a-zA-Z_])\d", str(list(_names(peft_config, key)))) for key in keys)
-
-
-def _names(peft_config: Any, key: str) -> Any:
-    value = getattr(peft_config, key, None) or ()
-    return [value] if isinstance(value, str) else value
+    values = (getattr(peft_config, key, None) or "" for key in keys)
+    return any(re.search(r"(?<![a-zA-Z_])\d", str(each if isinstance(each, str) else list(each))) for each in values)
 
 
 def _alike(stack: Stack) -> bool:

@@ -50,20 +50,13 @@ def estimate(spans: list[Span], batch: Batch, hardware: Hardware, gpu: Gpu, *, c
             + work.attention_flops / (gpu.flops * gpu.attention_share)
             + work.memory_bytes * (COMPILED_SHARE if compiled and span.in_block else 1) / memory_rate
         )
-        sending = sum(
-            sent / _rate(transfer, hardware, gpu) + work.calls[transfer] * _hops(transfer) * HOP_SECONDS
-            for transfer, sent in work.sent.items()
-        )
+        sending = work.hops * HOP_SECONDS + sum(sent / _rate(each, hardware, gpu) for each, sent in work.sent.items())
         copying = work.link_bytes / (gpu.host_rate * gpu.transfer_share)
         # While the host adds gradients or steps the optimizer, it launches no kernel.
         on_host = work.host_bytes * hardware.ranks_per_node / HOST_MEMORY_RATE
         total += batch.runs(span) * (max(computing, sending, copying) + on_host)
         busy += batch.runs(span) * computing
     return Speed(total, batch.tokens / total, 1 - busy / total)
-
-
-def _hops(transfer: Transfer) -> int:
-    return (transfer.ranks - 1) * (2 if transfer.name == "all_reduce" else 1)
 
 
 def _rate(transfer: Transfer, hardware: Hardware, gpu: Gpu) -> float:

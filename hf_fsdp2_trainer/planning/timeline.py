@@ -47,7 +47,7 @@ class Work:
     host_bytes: float = 0
     """Read and written by the host's cores."""
     sent: Counter[Transfer] = field(default_factory=Counter)
-    calls: Counter[Transfer] = field(default_factory=Counter)
+    hops: int = 0
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Runs the trainer's own step with no values and no cluster."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,20 +18,17 @@ from ..models.families import worst_case
 from ..optim.adamw import DEVICE_PIECE
 from ..parallel import gradients
 from ..parallel.assembly import assemble
-from ..parallel.layout import Layout
 from ..parallel.sharded_model import ShardedModel
 from ..runtime.errors import Failure, UserError
 from ..step.objective import CrossEntropy
 from ..step.runner import StepRunner
 from ..weights.load import assign
 from ..weights.shards import model_tensors
-from .fakes import fake_ranks, fake_tensors, tensors_in
+from .fakes import fake_cluster, tensors_in
 from .job import Job
 from .recorder import Recorder
-from .shrink import STAND_IN, Shrunk, part_of_stack, shrink
+from .shrink import STAND_IN, part_of_stack, shrink
 from .timeline import GRADIENTS, OPTIMIZER, WEIGHTS, Span, Work
-
-_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -53,32 +51,23 @@ def trace(job: Job, *, gpu: bool = True, whole: bool = False) -> Trace:
     precision = job.sharding.precision
     # A compiled block keeps no more than an eager one, and can't be compiled for a GPU that is not there.
     sharding = replace(job.sharding, compile=False, precision="mixed" if gpu and precision == "auto" else precision)
-    with fake_ranks(job.hardware.gpus):
-        try:
-            small = (
-                Shrunk(job.config, {}) if whole else shrink(job.config, job.source, sharding.blocks, job.peft_config)
+    adapters, source = job.peft_config(), job.source
+    try:
+        config, repeats = (job.config, {}) if whole else shrink(job)
+        with fake_cluster(job.hardware.gpus, sharding.replicas) as layout:
+            sharded = assemble(
+                config, sharding, layout, peft_config=adapters, packed=True, freeze=job.model.freeze, source=source
             )
-            layout = Layout.of(_CPU, sharding.replicas)  # its mesh is kept, and must hold real numbers
-            with fake_tensors():
-                sharded = assemble(
-                    small.config,
-                    sharding,
-                    layout,
-                    peft_config=job.peft_config,
-                    packed=True,
-                    freeze=job.model.freeze,
-                    source=job.source,
-                )
-                return _record(job, sharded, small.repeats, gpu)
-        except Failure:
-            raise
-        except Exception as error:
-            reason = f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else ''}"
-            raise UserError(
-                f"model.name: a {job.config.model_type} model can't be traced without its weights, so there "
-                f"is no plan for it ({reason}).\nModels whose shapes depend on values are like this. "
-                "Train two steps instead, and read peak_memory_bytes in metrics.jsonl."
-            ) from error
+            return _record(job, sharded, repeats, gpu)
+    except Failure:
+        raise
+    except Exception as error:
+        reason = f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else ''}"
+        raise UserError(
+            f"model.name: a {job.config.model_type} model can't be traced without its weights, so there "
+            f"is no plan for it ({reason}).\nModels whose shapes depend on values are like this. "
+            "Train two steps instead, and read peak_memory_bytes in metrics.jsonl."
+        ) from error
 
 
 def _record(job: Job, sharded: ShardedModel, repeats: dict[str, int], gpu: bool) -> Trace:
@@ -97,7 +86,8 @@ def _record(job: Job, sharded: ShardedModel, repeats: dict[str, int], gpu: bool)
     head = getattr(runner.head.module, "weight", None)
     recorder = Recorder(gpu=gpu, cpu_offload=sharded.sharding.cpu_offload, head_shape=getattr(head, "shape", None))
     for weight, count in copies.items():
-        recorder.hold(weight, WEIGHTS, count, shard=True)
+        recorder.hold(weight._local_tensor)
+        recorder.label([weight], WEIGHTS, count)
     second = batch.map(torch.clone)
     # A GPU is sent one micro-batch at a time.
     for tensor in [*model.buffers(), *tensors_in([batch.inputs, [] if gpu else second.inputs])]:
@@ -117,8 +107,8 @@ def _record(job: Job, sharded: ShardedModel, repeats: dict[str, int], gpu: bool)
         optimizer.step()
     # The update's work grows with the weights that were left out. Its one collective, the norm's, does not.
     update = recorder.spans[-1].work
-    recorder.begin(Span("update", work=Work(sent=update.sent.copy(), calls=update.calls.copy())))
-    update.sent.clear()
+    recorder.begin(Span("update", work=Work(sent=update.sent, hops=update.hops)))
+    update.sent, update.hops = Counter(), 0
     states = {weight: tensors_in(optimizer.state[weight]) for weight in trained}
     for weight, state in states.items():
         recorder.label(state, OPTIMIZER, copies[weight])
@@ -162,8 +152,9 @@ def _optimizer(job: Job, sharded: ShardedModel, trained: list[nn.Parameter], gpu
 def _load_largest(recorder: Recorder, weights: Iterable[Any]) -> None:
     """Weights are read one at a time, so the largest says what loading needs."""
     weight = max(weights, key=lambda each: (nf4.is_packed(each), each.numel()))
-    with recorder.on_host():
-        rows = torch.empty(len(weight.to_local()), *nf4.source_shape(weight)[1:], dtype=torch.bfloat16)
+    recorder.on_host = recorder.gpu
+    rows = torch.empty(len(weight.to_local()), *nf4.source_shape(weight)[1:], dtype=torch.bfloat16)
+    recorder.on_host = False
     assign(weight, rows)
 
 

@@ -1,19 +1,18 @@
 """A plan in words, and as JSON."""
 
 import json
+from dataclasses import asdict
 from typing import Any
 
+from ..data.read.values import count
 from ..runtime.console import size
 from .fit import CHANGES_NUMBERS
 from .job import Overrides
 from .planner import Plan
 from .timeline import ACTIVATIONS, GATHERED, GRADIENTS, OPTIMIZER, WEIGHTS
 
-_SHARDS = "More GPUs make them smaller."
 _CAUSES = {
-    WEIGHTS: _SHARDS,
-    GRADIENTS: _SHARDS,
-    OPTIMIZER: _SHARDS,
+    **dict.fromkeys((WEIGHTS, GRADIENTS, OPTIMIZER), "More GPUs make them smaller."),
     GATHERED: "Each GPU gathers whole blocks, so more GPUs will not help.",
     ACTIVATIONS: "Each GPU holds those of its own micro-batch, so more GPUs will not help.",
 }
@@ -41,9 +40,7 @@ def _estimate(plan: Plan) -> dict[str, Any]:
     speed, steps = plan.speed(), plan.job.args.max_steps
     return {
         "gpu": plan.job.hardware.gpu,
-        "step_seconds": speed.step_seconds,
-        "tokens_per_second": speed.tokens_per_second,
-        "waiting_share": speed.waiting_share,
+        **asdict(speed),
         "hours_per_100m_tokens": 1e8 / speed.tokens_per_second / 3600,
         "hours": steps * speed.step_seconds / 3600 if steps > 0 else None,
     }
@@ -54,29 +51,29 @@ def describe(plan: Plan) -> str:
     replicas, batch = job.sharding.replicas, plan.batch
     mesh = f" as {replicas} replicas of {hardware.gpus // replicas}" if replicas > 1 else ""
     images = ", filled with images" if trace.with_images else ""
-    rows = {kind.replace("_", " "): count for kind, count in plan.breakdown.items()}
+    rows = {kind.replace("_", " "): held for kind, held in plan.breakdown.items()}
     rows |= {"peak": plan.peak_bytes, "reserve": plan.reserve_bytes, "memory": hardware.memory_bytes}
     notes = {"reserve": "  for the CUDA context, NCCL and fragmentation"}
     node, save = hardware.ranks_per_node * plan.host_bytes, hardware.ranks_per_node * plan.save_bytes
     traffic = ", ".join(
-        f"{size(count)} {'to and from the host' if name == 'host' else name.replace('_', '-')}"
-        for name, count in plan.traffic.items()
-        if count >= 2**10
+        f"{size(sent)} {'to and from the host' if name == 'host' else name.replace('_', '-')}"
+        for name, sent in plan.traffic.items()
+        if sent >= 2**10
     )
     facts = {
         "Host memory": f"{size(node)} a node" + (f", of which {size(save)} for a background save" if save else ""),
         "Checkpoint": size(trace.checkpoint_bytes),
-        "Step": f"{batch.tokens:,} tokens, in {_some(batch.passes, 'micro-batch', 'es')} on each GPU",
+        "Step": f"{batch.tokens:,} tokens, in {batch.passes:,} micro-batch{'es' * (batch.passes != 1)} on each GPU",
         "Traffic": f"{traffic}, for each GPU and step" if traffic else "none",
         "Speed": _speed(plan),
     }
     return "\n".join(
         [
             f"{job.model.name}: {trace.parameters:,} parameters, {trace.trainable_parameters:,} trained",
-            f"Simulated on {_some(hardware.gpus, 'GPU')}{mesh}, with micro-batches of {trace.tokens:,} tokens{images}.",
+            f"Simulated on {count(hardware.gpus, 'GPU')}{mesh}, with micro-batches of {trace.tokens:,} tokens{images}.",
             "",
             "One GPU at its fullest:",
-            *(f"  {name:<16}{size(count):>10}{notes.get(name, '')}" for name, count in rows.items()),
+            *(f"  {name:<16}{size(held):>10}{notes.get(name, '')}" for name, held in rows.items()),
             "",
             *(f"{name + ':':<13}{fact}" for name, fact in facts.items()),
             "",
@@ -85,17 +82,13 @@ def describe(plan: Plan) -> str:
     )
 
 
-def _some(count: int, noun: str, ending: str = "s") -> str:
-    return f"{count:,} {noun}{ending * (count != 1)}"
-
-
 def _speed(plan: Plan) -> str:
     if plan.job.hardware.gpu is None:
         return "set hardware.gpu to A100, H100 or H200 for an estimate"
     guess = _estimate(plan)
     hours = f"{guess['hours_per_100m_tokens']:.1f} h for 100M tokens"
     if guess["hours"] is not None:
-        hours = f"{guess['hours']:.1f} h for {_some(plan.job.args.max_steps, 'step')}"
+        hours = f"{guess['hours']:.1f} h for {count(plan.job.args.max_steps, 'step')}"
     return (
         f"an estimate for {guess['gpu']}: {guess['step_seconds']:.1f} s a step ({guess['waiting_share']:.0%} "
         f"of it waiting), {guess['tokens_per_second']:,.0f} tokens/s, {hours}"
@@ -103,7 +96,6 @@ def _speed(plan: Plan) -> str:
 
 
 def verdict(plan: Plan) -> str:
-    hardware = plan.job.hardware
     if plan.spare_bytes < 0:
         kind = max(plan.breakdown, key=plan.breakdown.__getitem__)
         name = "optimizer states" if kind == OPTIMIZER else kind.replace("_", " ")
@@ -112,8 +104,8 @@ def verdict(plan: Plan) -> str:
             f"{size(plan.breakdown[kind])}. {_CAUSES[kind]}"
         )
     if not plan.fits_host:
-        needed = size(plan.training_host_bytes * hardware.ranks_per_node)
-        return f"It does not fit: each node needs {needed} of host memory, and has {hardware.host_memory}."
+        needed, has = size(plan.node_bytes), plan.job.hardware.host_memory
+        return f"It does not fit: each node needs {needed} of host memory, and has {has}."
     waits = not plan.saves_in_background
     note = " The host has no room for a background save, so training waits for each save." if waits else ""
     return f"It fits, with {size(plan.spare_bytes)} to spare on each GPU.{note}"

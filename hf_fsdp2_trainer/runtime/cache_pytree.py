@@ -2,9 +2,8 @@
 memory with it. We never register it unasked, and on XPU we keep it out while a sharded run is active."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch.fx import _pytree as fx_pytree
 from torch.utils import _pytree as pytree
@@ -15,14 +14,8 @@ from .errors import UserError
 
 SWITCH = "HF_FSDP2_CACHE_PYTREE"
 
-
-class _State:
-    runs = 0
-    """Active runs that keep the node out."""
-    wanted = False
-    """Someone asked for the node during one."""
-    taken: tuple[Any, str | None, Any] | None = None
-    """The registration that they removed."""
+_runs = 0  # the active ones that keep the node out
+_after_runs: list[Callable[[], None]] = []
 
 
 def register_cache_pytree() -> None:
@@ -31,8 +24,8 @@ def register_cache_pytree() -> None:
     While a run keeps the node out, it is registered when that run ends.
     """
     _switch()
-    if _State.runs:
-        _State.wanted = True
+    if _runs:
+        _after_runs.insert(0, register_cache_pytree)
         console.warn(f"DynamicCache is registered when the sharded run ends. Set {SWITCH}=on to have it now.")
     elif DynamicCache not in pytree.SUPPORTED_NODES:
         from transformers.integrations.executorch import register_dynamic_cache_export_support
@@ -50,44 +43,36 @@ def _switch() -> str:
 @contextmanager
 def sharded_run() -> Iterator[None]:
     """Keep the node out for the duration, if the device or the switch says so."""
+    global _runs
     switch = _switch()
     if switch == "on" or (switch == "auto" and devices.device_type() != "xpu"):
         yield
         return
-    _State.runs += 1
-    _take_out()
+    _runs += 1
+    if DynamicCache in pytree.SUPPORTED_NODES:
+        _after_runs.append(_take_out())
     try:
         yield
     finally:
-        _State.runs -= 1
-        if not _State.runs:
-            _put_back()
+        _runs -= 1
+        while _after_runs and not _runs:
+            _after_runs.pop()()
 
 
-def _take_out() -> None:
-    if DynamicCache not in pytree.SUPPORTED_NODES:
-        return
+def _take_out() -> Callable[[], None]:
+    """Returns what puts the node back."""
+    node, flatten_spec = pytree.SUPPORTED_NODES[DynamicCache], fx_pytree.SUPPORTED_NODES.get(DynamicCache)
+    functions = {key: getattr(node, key) for key in ("flatten_fn", "unflatten_fn", "flatten_with_keys_fn")}
     name = pytree.SUPPORTED_SERIALIZED_TYPES[DynamicCache].serialized_type_name
-    _State.taken = (pytree.SUPPORTED_NODES[DynamicCache], name, fx_pytree.SUPPORTED_NODES.get(DynamicCache))
     pytree._deregister_pytree_node(DynamicCache)
-    if DynamicCache in fx_pytree.SUPPORTED_NODES:
+    if flatten_spec is not None:
         fx_pytree._deregister_pytree_flatten_spec(DynamicCache)
 
+    def put_back() -> None:
+        if DynamicCache not in pytree.SUPPORTED_NODES:
+            # The private form: the public one would also register with optree, from which nothing was removed.
+            pytree._private_register_pytree_node(DynamicCache, **functions, serialized_type_name=name)
+            if flatten_spec is not None:
+                fx_pytree.register_pytree_flatten_spec(DynamicCache, flatten_spec)
 
-def _put_back() -> None:
-    taken, wanted = _State.taken, _State.wanted
-    _State.taken, _State.wanted = None, False
-    if taken is not None and DynamicCache not in pytree.SUPPORTED_NODES:
-        node, name, flatten_spec = taken
-        # The private form: the public one would also register with optree, from which nothing was removed.
-        pytree._private_register_pytree_node(
-            DynamicCache,
-            node.flatten_fn,
-            node.unflatten_fn,
-            serialized_type_name=name,
-            flatten_with_keys_fn=node.flatten_with_keys_fn,
-        )
-        if flatten_spec is not None:
-            fx_pytree.register_pytree_flatten_spec(DynamicCache, flatten_spec)
-    if wanted:
-        register_cache_pytree()
+    return put_back

@@ -1,7 +1,6 @@
 """What the user reads. It goes to standard error, from the first rank, and is never read as markup."""
 
 import os
-import re
 import sys
 from contextlib import suppress
 from typing import IO, Any, cast
@@ -9,7 +8,8 @@ from typing import IO, Any, cast
 from rich.console import Console
 
 # Control characters, the separators of lines and paragraphs, and all that Unicode lists as Bidi_Control.
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
+_CONTROL = {code: f"\\x{code:02x}" for code in [*range(0x20), *range(0x7F, 0xA0)] if chr(code) not in "\t\n"}
+_CONTROL |= {code: f"\\u{code:04x}" for code in [0x61C, 0x200E, 0x200F, *range(0x2028, 0x202F), *range(0x2066, 0x206A)]}
 
 
 class _LossyStderr:
@@ -46,11 +46,7 @@ console = Console(file=cast(IO[str], _LossyStderr()), markup=False, highlight=Fa
 
 def printable(text: str) -> str:
     """Spell out control characters, so that data can't drive the terminal or reorder what it shows."""
-    return _CONTROL.sub(lambda match: _spelled(ord(match[0])), text)
-
-
-def _spelled(code: int) -> str:
-    return f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}"
+    return text.translate(_CONTROL)
 
 
 def is_main() -> bool:

@@ -40,9 +40,7 @@ def start(kind: str | None = None, timeout: float = 1800) -> torch.device:
     _tune_allocator(kind)
     device = torch.device("cpu") if kind == "cpu" else _claim_gpu(kind)
     if not dist.is_initialized():
-        alone: dict[str, Any] = {}
-        if "WORLD_SIZE" not in os.environ:
-            alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        alone: Any = {} if "WORLD_SIZE" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
         dist.init_process_group(_BACKENDS[kind], timeout=timedelta(seconds=timeout), **alone)
     return device
 

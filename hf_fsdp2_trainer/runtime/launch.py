@@ -34,10 +34,12 @@ def launch(arguments: Sequence[str], count: int) -> int:
 
     Unlike torchrun, this keeps their exit code, and gives a save after a signal all the time that it needs.
     """
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory(prefix="hf-fsdp2-") as folder:
         report = Path(folder, "failure")
         shared = {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), _REPORT: str(report)}
-        shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
+        shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
         defaults = {"OMP_NUM_THREADS": str(max(1, usable_cores() // count))}
         workers: list[subprocess.Popen[bytes]] = []
         received: list[int] = []
@@ -79,12 +81,6 @@ def usable_cores() -> int:
         return max(min(count, math.ceil(int(quota) / int(period))), 1)
     except (OSError, ValueError):  # no such group, or its quota is "max"
         return count
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def _die_with_parent() -> None:

@@ -5,7 +5,7 @@ import pickle
 from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -51,14 +51,6 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def total(numbers: Sequence[float]) -> list[float]:
-    return _reduce(numbers, dist.ReduceOp.SUM)
-
-
-def largest(numbers: Sequence[float]) -> list[float]:
-    return _reduce(numbers, dist.ReduceOp.MAX)
-
-
 def _reduce(numbers: Sequence[float], op: Any) -> list[float]:
     if _alone():
         return list(numbers)
@@ -67,27 +59,15 @@ def _reduce(numbers: Sequence[float], op: Any) -> list[float]:
     return tensor.tolist()
 
 
+total = functools.partial(_reduce, op=dist.ReduceOp.SUM)
+largest = functools.partial(_reduce, op=dist.ReduceOp.MAX)
+
+
 def barrier() -> None:
     total([0])
 
 
-def _attempt(work: Callable[[], T], *, share: bool) -> tuple[T, list[Any]]:
-    error: Exception | None = None
-    result: Any = None
-    try:
-        result = work()
-    except Exception as caught:
-        error = caught
-    outcomes = gather((result if share else None, _portable(error)))
-    if error is not None:
-        raise error
-    for _, theirs in outcomes:
-        if theirs is not None:
-            raise theirs
-    return result, [value for value, _ in outcomes]
-
-
-def _portable(error: Exception | None) -> Exception | None:
+def _portable(error: Exception) -> Exception:
     try:
         return pickle.loads(pickle.dumps(error))
     except Exception:
@@ -96,13 +76,20 @@ def _portable(error: Exception | None) -> Exception | None:
 
 def together(work: Callable[[], T]) -> T:
     """Run `work`, which has no collective in it, on every rank. If it raises on one, it raises on all."""
-    return _attempt(work, share=False)[0]
+    try:
+        result = work()
+    except Exception as error:
+        gather(_portable(error))
+        raise
+    for theirs in gather(None):
+        if theirs is not None:
+            raise theirs
+    return result
 
 
 def on_main(work: Callable[[], T]) -> T:
     """Run `work` on rank 0. Every rank gets its result or its error."""
-    _, results = _attempt(lambda: work() if rank() == 0 else None, share=True)
-    return results[0]
+    return gather(together(lambda: work() if rank() == 0 else cast(T, None)))[0]
 
 
 def expect_everyone(action: str, seconds: float = 30) -> None:

@@ -58,6 +58,7 @@ CASES = [
     Case("vision", 1, "none", "fp32"),
     Case("vision", 2, "full", "mixed"),
     Case("vision", 1, "none", "mixed", lora=True),
+    Case("vocabulary", 4, "none", "fp32", more=("data.max_length=16",)),  # the peak is in a collective
 ]
 
 
