@@ -21,11 +21,11 @@ from ..runtime.signals import StopRequest
 from ..runtime.watchdog import Watchdog
 from ..weights.pretrained import fetch_weights
 from . import contents, identity, start, trackers
+from .contents import Snapshot
 from .folder import RunFolder
 from .format import Checkpoint
 from .progress import Progress
 from .restore import RandomStates, restore_training, restore_weights
-from .snapshot import Snapshot
 from .state import optimizer_state
 from .writer import CheckpointWriter, own_pieces
 

@@ -1,10 +1,15 @@
 """What goes into a checkpoint."""
 
-from dataclasses import dataclass
+import copy
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from transformers import TrainerCallback, TrainerControl, TrainerState
+from transformers.trainer_callback import ExportableState
 
 from ..models.names import unwrap
 from ..models.source import Source
@@ -13,8 +18,9 @@ from ..weights import model_files as small
 from ..weights.exporter import not_in_source, saved_adapter_keys
 from ..weights.pretrained import weights_at_hand
 from ..weights.shards import distinct, model_tensors
-from .format import MODEL_FILES, OPTIMIZER, RANDOM, RANDOM_AHEAD, WEIGHTS
-from .state import optimizer_state, random_state
+from . import identity, trackers
+from .format import MODEL_FILES, OPTIMIZER, RANDOM, RANDOM_AHEAD, RUN, STATE, TRAINER_STATE, WEIGHTS
+from .state import optimizer_state, random_state, schedule_state
 from .writer import Piece
 
 
@@ -45,6 +51,51 @@ class RunConstants:
         if small.ADAPTER_CONFIG in files:  # run.json says where the base model is
             files[small.ADAPTER_CONFIG] = small.with_values(files[small.ADAPTER_CONFIG], base_model_name_or_path=None)
         return cls(left_out, keys, {f"{MODEL_FILES}/{name}": text for name, text in files.items()})
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What the training loop holds at the moment of a save."""
+
+    optimizer: torch.optim.Optimizer
+    scheduler: Any
+    state: TrainerState
+    control: TrainerControl
+    callbacks: list[TrainerCallback]
+    unlogged_loss: torch.Tensor
+    """This rank's sum since the last log line."""
+    last_logged_step: int
+    carried: dict[str, Any]
+    """The meter's sums since then."""
+
+    def files(
+        self, run: identity.Run, constants: RunConstants, position: dict[str, Any], optimizer: dict[str, Any] | None
+    ) -> Callable[[], small.Files]:
+        """A checkpoint's small files. Takes the values now, and leaves the text to the saving thread. Collective."""
+        stateful = [each for each in [*self.callbacks, self.control] if isinstance(each, ExportableState)]
+        self.state.stateful_callbacks = copy.deepcopy(TrainerState(stateful_callbacks=stateful).stateful_callbacks)
+        state = copy.copy(self.state)
+        state.log_history = list(state.log_history)
+        values = {
+            "step": state.global_step,
+            "ranks": ranks.world_size(),
+            "position": position,
+            "best": state.best_model_checkpoint and Path(state.best_model_checkpoint).name,
+            "unlogged_loss": ranks.gather(self.unlogged_loss.item()),
+            "last_logged_step": self.last_logged_step,
+            "carried": self.carried,
+            "trackers": trackers.run_ids(),
+            "scaler": None,
+            "schedule": schedule_state(self.optimizer, self.scheduler),
+            "optimizer": optimizer,
+        }
+        run = run | {"adapter_keys": constants.adapter_keys, "has_all_weights": not constants.left_out}
+
+        def files() -> small.Files:
+            texts = {RUN: run, STATE: values, TRAINER_STATE: identity.as_json(asdict(state))}
+            return {name: small.to_json(value) for name, value in texts.items()} | constants.files
+
+        return files
 
 
 def tensors(

@@ -9,12 +9,10 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import try_to_load_from_cache
 from peft import PeftConfig, get_peft_model
 
-from ..models.hub import locate
 from ..models.names import plain_name
-from ..models.source import Source
+from ..models.source import Source, locate, source_at_hand
 from ..recipe.model_config import ModelConfig
 from ..runtime.errors import UserError
 from ..weights import model_files as small
@@ -23,7 +21,7 @@ from ..weights.keys import Conversion
 from ..weights.load import Targets, adapter_tensors, open_adapter
 from ..weights.merge import merged_tensors
 from ..weights.model_files import ADAPTER_CONFIG, CONFIG, Files
-from ..weights.pretrained import fetch_weights, fingerprint, open_weights, weights_at_hand
+from ..weights.pretrained import fetch_weights, fingerprint, weights_at_hand
 from ..weights.shards import model_tensors
 from ..weights.stored import Stored
 from .folder import RunFolder
@@ -34,6 +32,10 @@ _HEADS = {
     "TOKEN_CLS": "TokenClassification",
     "QUESTION_ANS": "QuestionAnswering",
 }
+_NO_CLASS = (
+    "{} needs its base model's class, which is not part of transformers, and export runs no code from a model.\n"
+    "Load it in Python, and use trainer.save_model or PEFT's merge_and_unload."
+)
 
 
 def export_folder(source: Path, out: Path, *, merge: bool, dtype: torch.dtype | None) -> str:
@@ -58,23 +60,25 @@ def export_folder(source: Path, out: Path, *, merge: bool, dtype: torch.dtype | 
 def _from_checkpoint(checkpoint: Checkpoint, to: Destination, merge: bool) -> str:
     saved, files = checkpoint.tensors(WEIGHTS), checkpoint.model_files()
     origin, keys = checkpoint.run["model"], checkpoint.run["adapter_keys"]
+    name, revision = origin["name"], origin["revision"]
     if merge and keys is None:
         raise UserError(f"--merge: {checkpoint.folder} is not from a LoRA run, so there is nothing to merge.")
     if keys is not None and not merge:
-        base = origin["name"] and Source(origin["name"], origin["revision"], Path())
-        write_adapter(to, {key: saved[name] for key, name in keys.items()}, files, base)
+        base = name and Source(name, revision, Path())
+        write_adapter(to, {key: saved[own] for key, own in keys.items()}, files, base)
         return "adapter"
 
     model = _empty_model(files.get(CONFIG))
     complete = checkpoint.run["has_all_weights"]
     if model is None and (merge or not complete):
-        raise UserError(_no_class(checkpoint.folder))
-    base = _local_base(origin) if complete else _base(origin["name"], origin["revision"], to.folder)
+        raise UserError(_NO_CLASS.format(checkpoint.folder))
+    # To a complete checkpoint the base only lends its key names and types, which is not worth a download.
+    base = source_at_hand(name, revision) if complete else _base(name, revision, to.folder)
     if base and origin["fingerprint"] not in (None, fingerprint(weights_at_hand(base))):
         if not complete:
             raise UserError(f"the weights of {base.name} have changed since {checkpoint.folder} was written.")
         base = None
-    if origin["name"] and not weights_at_hand(base):
+    if name and not weights_at_hand(base):
         to = replace(to, dtype=to.dtype or small.declared_dtype(files.get(CONFIG)))  # the config is the base model's
     if merge:
         model = _with_adapter(model, json.loads(files.pop(ADAPTER_CONFIG)))
@@ -98,18 +102,11 @@ def _from_adapter(folder: Path, to: Destination, merge: bool) -> str:
     head = _HEADS.get(settings.get("task_type"))
     model = _empty_model(files[CONFIG], head and f"AutoModelFor{head}", **_resized(adapter, head))
     if model is None:
-        raise UserError(_no_class(folder))
+        raise UserError(_NO_CLASS.format(folder))
     files[CONFIG] = small.config_file(model, files[CONFIG])
     model = _with_adapter(model, settings)
     _write_merged(to, model, adapter_tensors(model, adapter, str(folder)), files, base)
     return "merged model"
-
-
-def _no_class(folder: Path) -> str:
-    return (
-        f"{folder} needs its base model's class, which is not part of transformers, and export runs no code "
-        "from a model.\nLoad it in Python, and use trainer.save_model or PEFT's merge_and_unload."
-    )
 
 
 def _base(name: str | None, revision: str | None, out: Path) -> Source:
@@ -120,13 +117,6 @@ def _base(name: str | None, revision: str | None, out: Path) -> Source:
         raise UserError(f"{out} is the base model. Name a new folder.")
     fetch_weights(base)
     return base
-
-
-def _local_base(origin: Mapping[str, Any]) -> Source | None:
-    """It only lends its key names and types, which is not worth a download."""
-    name, revision = origin["name"], origin["revision"]
-    config = name and (try_to_load_from_cache(name, CONFIG, revision=revision) if revision else f"{name}/{CONFIG}")
-    return Source(name, revision, Path(config).parent) if isinstance(config, str) else None
 
 
 def _resized(adapter: Mapping[str, Stored], head: str | None) -> dict[str, int]:
@@ -176,14 +166,9 @@ def _filled(model: Any, saved: Mapping[str, Stored], base: Source | None) -> dic
     """Every tensor of the model: the saved one, or else the base model's. Tied names give the same object."""
     state = model_tensors(model)
     found = {id(state[name]): tensor for name, tensor in saved.items() if name in state}
-    targets = Targets(model, skip=saved)
-    if targets.tensors:
-        conversion = Conversion(model, open_weights(base.folder) if base else {})
-        rest = {name: conversion.find(plain_name(name)) for name in targets.tensors}
-        found |= {
-            id(state[name]): each
-            for name, each in targets.checked(rest, base.name if base else "the checkpoint").items()
-        }
+    conversion = Conversion(model, weights_at_hand(base))
+    rest = Targets(model, skip=saved).checked(conversion.find, base.name if base else "the checkpoint")
+    found |= {id(state[name]): tensor for name, tensor in rest.items()}
     extra = {name: tensor for name, tensor in saved.items() if name not in state}
     return {name: found[id(tensor)] for name, tensor in state.items()} | extra
 
@@ -202,5 +187,5 @@ def _write_merged(to: Destination, model: Any, saved: Mapping[str, Stored], file
     if any(tensors.get(target) is not tensors.get(origin) for target, origin in ties.items()):
         # modules_to_save has trained one of the pair apart from the other.
         plain.config.tie_word_embeddings = plain.config.get_text_config().tie_word_embeddings = False
-        files = files | {CONFIG: small.config_file(model, files[CONFIG])}
+        files = files | {CONFIG: small.config_file(plain, files[CONFIG])}
     write_model(to, model, tensors, files, base)

@@ -38,7 +38,7 @@ class Checkpoint:
         return Damaged(f"{self.folder} is damaged: {reason}.")
 
     @cached_property
-    def files(self) -> dict[str, dict[str, Any]]:
+    def files(self) -> dict[str, tuple[int, str]]:
         """From the manifest: each file's size and checksum."""
         if is_stock_checkpoint(self.folder):
             raise UserError(
@@ -52,9 +52,7 @@ class Checkpoint:
                     f"{self.folder} has format version {manifest['format_version']}, and this release reads "
                     f"up to {FORMAT_VERSION}.\nUpgrade hf-fsdp2-trainer."
                 )
-            files = {
-                name: {key: entry[key] for key in ("size", "xxh3_64")} for name, entry in manifest["files"].items()
-            }
+            files = {name: (entry["size"], entry["xxh3_64"]) for name, entry in manifest["files"].items()}
         except UserError:
             raise
         except FileNotFoundError:
@@ -71,12 +69,12 @@ class Checkpoint:
 
         def check() -> None:
             for name in sorted(self.files)[ranks.rank() :: ranks.world_size()]:
-                path, entry = self.folder / name, self.files[name]
+                path, (size, digest) = self.folder / name, self.files[name]
                 if not path.is_file():
                     raise self._damaged(f"{name} is missing")
-                if path.stat().st_size != entry["size"]:
-                    raise self._damaged(f"{name} has {path.stat().st_size} bytes, not {entry['size']}")
-                if checksum(path) != entry["xxh3_64"]:
+                if path.stat().st_size != size:
+                    raise self._damaged(f"{name} has {path.stat().st_size} bytes, not {size}")
+                if checksum(path) != digest:
                     raise self._damaged(f"{name} does not match its checksum")
 
         if not all(seen := ranks.gather(self.folder.is_dir())):

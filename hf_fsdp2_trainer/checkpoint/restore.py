@@ -22,7 +22,7 @@ def restore_weights(checkpoint: Checkpoint, sharded: ShardedModel) -> None:
         raise UserError(f"{checkpoint.folder} holds {min(unknown)}, which this model does not have.")
     sharded.load(skip=set(saved))
     targets = Targets(sharded.model, only=saved)
-    ranks.together(lambda: targets.read_own_rows(targets.checked(saved, str(checkpoint.folder))))
+    ranks.together(lambda: targets.read_own_rows(targets.checked(saved.get, str(checkpoint.folder))))
 
 
 def restore_training(

@@ -1,5 +1,6 @@
 """Optimizer, scheduler and random state, as tensors and JSON. Restoring it runs no code from a file."""
 
+import contextlib
 import math
 import random
 import warnings
@@ -13,7 +14,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers.optimization import GreedyLR
 
-from ..optim import LeanAdamW, unwrapped
+from ..optim import LeanAdamW
 from ..runtime.errors import UserError
 from ..runtime.region import Region, local, placed_like
 from ..weights.stored import Stored
@@ -53,16 +54,15 @@ def _plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
     """What is left out, such as a schedule's function, the resumed script makes again."""
     kept = {}
     for key, value in values.items():
-        try:
+        with contextlib.suppress(TypeError):
             kept[key] = encode(value)
-        except TypeError:
-            continue
     return kept
 
 
-def optimizer_state(model: nn.Module, optimizer: Any) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+def optimizer_state(
+    model: nn.Module, optimizer: torch.optim.Optimizer
+) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     """The tensors by `parameter/entry`, and JSON for the rest."""
-    optimizer = unwrapped(optimizer)
     tensors: dict[str, torch.Tensor] = {}
     entries = {}
     names = {id(param): name for name, param in model.named_parameters()}
@@ -96,13 +96,12 @@ def _entry(param: Any, key: str, value: Any) -> dict[str, Any]:
 
 def restore_optimizer(
     model: nn.Module,
-    optimizer: Any,
+    optimizer: torch.optim.Optimizer,
     entries: Mapping[str, Any],
     tensors: Mapping[str, Stored],
     weights: Mapping[str, Stored],
 ) -> None:
     """Not through `load_state_dict`, which wants everything in memory twice and casts 8-bit codes."""
-    optimizer = unwrapped(optimizer)
     names = {id(param): name for name, param in model.named_parameters()}
     for group in optimizer.param_groups:
         for param in group["params"]:
@@ -132,19 +131,18 @@ def restore_optimizer(
             optimizer.state[param] = state
 
 
-def schedule_state(optimizer: Any, scheduler: Any) -> dict[str, Any]:
+def schedule_state(optimizer: torch.optim.Optimizer, scheduler: Any) -> dict[str, Any]:
     # Flags such as `fused` belong to the machine, not to the run.
     groups = [
-        {key: value for key, value in group.items() if isinstance(value, float | tuple | torch.Tensor)}
+        _plain_values({key: value for key, value in group.items() if isinstance(value, float | tuple | torch.Tensor)})
         for group in optimizer.param_groups
     ]
-    return {
-        "groups": [_plain_values(group) for group in groups],
-        "scheduler": _plain_values(scheduler.state_dict()),
-    }
+    return {"groups": groups, "scheduler": _plain_values(scheduler.state_dict())}
 
 
-def restore_schedule(optimizer: Any, scheduler: Any, saved: Mapping[str, Any], *, changed: bool) -> None:
+def restore_schedule(
+    optimizer: torch.optim.Optimizer, scheduler: Any, saved: Mapping[str, Any], *, changed: bool
+) -> None:
     """Go on where the schedule was. If the user has `changed` it, go to the same step of the new one."""
     if changed or len(saved["groups"]) != len(optimizer.param_groups):
         if not isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau | GreedyLR):

@@ -1,17 +1,16 @@
-"""Writing a checkpoint through torch.distributed.checkpoint, while training goes on.
+"""Writing a checkpoint while training goes on.
 
-The planner and the writer are ours. The stock ones use pickle, or copy a rank's whole file in memory once
-more, and neither computes checksums.
+torch.distributed.checkpoint reads the files. Its own writers use pickle, or copy a rank's whole file in memory
+once more, and neither computes checksums.
 """
 
 import contextlib
 import errno
 import json
-import math
 import shutil
 import socket
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from pathlib import Path
@@ -19,10 +18,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
-from torch.futures import Future
 
 from ..runtime import ranks
 from ..runtime.console import size, warn
@@ -30,7 +25,7 @@ from ..runtime.errors import Failure
 from ..runtime.host_memory import available_bytes
 from ..runtime.region import Region, local
 from ..weights.model_files import Files, to_json
-from ..weights.stored import corner, flush_folder, held, write_file, write_safetensors
+from ..weights.stored import Stored, corner, flush_folder, held, write_file, write_safetensors
 from .format import FORMAT_VERSION, MANIFEST, OFFSETS, SHARDING_INFO
 
 
@@ -47,91 +42,38 @@ def own_pieces(tensors: Mapping[str, torch.Tensor]) -> dict[str, Piece]:
     return {name: piece for turn, (name, piece) in pieces if turn % piece.region.replicas == piece.region.replica}
 
 
-class _Planner(dcp.SavePlanner):
-    def set_up_planner(self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False) -> None:
-        self.pieces: dict[str, Piece] = state_dict
-
-    def create_local_plan(self) -> dcp.SavePlan:
-        items = []
-        for name, piece in self.pieces.items():
-            for number, (whole, own) in enumerate(piece.region.boxes()):
-                dims = len(piece.shape)
-                offsets, sizes = torch.Size(corner(whole)[:dims]), piece.values[own].shape[:dims]
-                chunk = dcp.ChunkStorageMetadata(offsets, sizes)
-                data = TensorWriteData(chunk, TensorProperties(piece.values.dtype), piece.shape)
-                items.append(dcp.WriteItem(MetadataIndex(name, offsets, number), WriteItemType.SHARD, tensor_data=data))
-        return dcp.SavePlan(items)
-
-    def create_global_plan(self, all_plans: list[Any]) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
-        """Checks that each element is written once. The stock check takes the square of the ranks."""
-        written: Counter[tuple[str, int]] = Counter()
-        for item in (item for plan in all_plans for item in plan.items):
-            written[item.index.fqn, math.prod(item.tensor_data.size)] += math.prod(item.tensor_data.chunk.sizes)
-        for (name, whole), count in written.items():
-            if count != whole:
-                raise Failure(f"the ranks disagree on {name}: they hold {count} of its {whole} elements")
-        return all_plans, dcp.Metadata({})
-
-    def finish_plan(self, new_plan: dcp.SavePlan) -> dcp.SavePlan:
-        return new_plan
-
-    def resolve_data(self, write_item: Any) -> torch.Tensor:
-        piece = self.pieces[write_item.index.fqn]
-        _, own = list(piece.region.boxes())[write_item.index.index]
-        return piece.values[own if piece.shape else 0]
-
-
-class _Storage(dcp.StorageWriter):
-    """Each rank writes safetensors. Rank 0 then adds the small files and the manifest, and commits.
+def _write_shards(folder: Path, pieces: Mapping[str, Piece]) -> tuple[dict[str, Any], dict[tuple[str, int], int]]:
+    """The manifest's entries, and how many elements were written for each tensor's name and size.
 
     A file holds one box of each tensor, so a rank whose region is several boxes writes several files.
     """
+    tensors: dict[int, dict[str, Stored]] = defaultdict(dict, {0: {}})
+    places: dict[int, dict[str, Any]] = defaultdict(dict)
+    for name, piece in pieces.items():
+        for number, (whole, own) in enumerate(piece.region.boxes()):
+            tensors[number][name] = held(piece.values[own if piece.shape else 0])
+            places[number][name] = {OFFSETS: corner(whole) if piece.shape else ()}
+    entries = {}
+    for number, boxes in tensors.items():
+        name = f"shard-{ranks.rank():05}{f'-{number}' if number else ''}.safetensors"
+        entries[name] = write_safetensors(folder / name, boxes, {SHARDING_INFO: json.dumps(places[number])})
+    return entries, {(name, piece.shape.numel()): piece.values.numel() for name, piece in pieces.items()}
 
-    def __init__(
-        self, folder: Path, files: Callable[[], Files], commit: Callable[[], None], guard: Callable[[], None]
-    ) -> None:
-        self.folder, self.files, self.commit, self.guard = folder, files, commit, guard
 
-    def reset(self, checkpoint_id: Any = None) -> None:
-        pass
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return True
-
-    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        self.guard()
-        if is_coordinator:
-            shutil.rmtree(self.folder, ignore_errors=True)
-            self.folder.mkdir(parents=True)
-
-    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
-        return plan
-
-    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
-        return plans
-
-    def write_data(self, plan: dcp.SavePlan, planner: Any) -> Future:
-        self.guard()
-        written = []
-        for number in sorted({0, *(item.index.index or 0 for item in plan.items)}):
-            name = f"shard-{ranks.rank():05}{f'-{number}' if number else ''}.safetensors"
-            items = [item for item in plan.items if item.index.index == number]
-            tensors = {item.index.fqn: held(planner.resolve_data(item)) for item in items}
-            places = json.dumps({item.index.fqn: {OFFSETS: item.index.offset} for item in items})
-            written.append((name, write_safetensors(self.folder / name, tensors, {SHARDING_INFO: places})))
-        done: Future = Future()
-        done.set_result(written)
-        return done
-
-    def finish(self, metadata: dcp.Metadata, results: list[list[Any]]) -> None:
-        self.guard()
-        files = dict(entry for theirs in results for entry in theirs)
-        files |= {name: write_file(self.folder / name, [text]) for name, text in self.files().items()}
-        write_file(self.folder / MANIFEST, [to_json({"format_version": FORMAT_VERSION, "files": files})])
-        for folder in {(self.folder / name).parent for name in files}:
-            flush_folder(folder)
-        self.commit()
+def _write_rest(folder: Path, shards: list[Any], files: Files) -> None:
+    """The small files and the manifest, once each element is known to be in one shard."""
+    entries: dict[str, Any] = {}
+    written: Counter[tuple[str, int]] = Counter()
+    for theirs, counts in shards:
+        entries |= theirs
+        written.update(counts)
+    for (name, whole), count in written.items():
+        if count != whole:
+            raise Failure(f"the ranks disagree on {name}: they hold {count} of its {whole} elements")
+    entries |= {name: write_file(folder / name, [text]) for name, text in files.items()}
+    write_file(folder / MANIFEST, [to_json({"format_version": FORMAT_VERSION, "files": entries})])
+    for parent in {(folder / name).parent for name in entries}:
+        flush_folder(parent)
 
 
 class CheckpointWriter:
@@ -182,24 +124,46 @@ class CheckpointWriter:
         if copy:
             for piece in pieces.values():
                 piece.values = piece.values.to("cpu", copy=True)
-        storage = _Storage(folder, files, commit, guard)
-        self._thread = threading.Thread(target=self._write, args=(pieces, storage), daemon=True)
-        self._thread.start()
 
-    def _write(self, pieces: dict[str, Piece], writer: _Storage) -> None:
-        try:
-            dcp.save(pieces, storage_writer=writer, planner=_Planner(), process_group=self._group)
-        except dcp.CheckpointException as failed:
-            self._problem = _reason(next(iter(failed.failures.values()))[0])
-        except Exception as error:
-            self._problem = _reason(error)
-        finally:
+        def prepare(_: object) -> None:
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+
+        def write_own() -> Any:
+            guard()
+            return _write_shards(folder, pieces)
+
+        def finish(shards: list[Any]) -> None:
+            guard()
+            _write_rest(folder, shards, files())
+            commit()
+
+        def write() -> None:
+            self._problem = self._stage(guard, prepare) or self._stage(write_own, finish)
             for piece in pieces.values():
                 del piece.values  # at once, whoever still refers to the pieces
-        if self._problem and ranks.rank() == 0:
-            with contextlib.suppress(Failure):
-                writer.guard()
-                shutil.rmtree(writer.folder, ignore_errors=True)
+            if self._problem and ranks.rank() == 0:
+                with contextlib.suppress(Failure):
+                    guard()
+                    shutil.rmtree(folder, ignore_errors=True)
+
+        self._thread = threading.Thread(target=write, daemon=True)
+        self._thread.start()
+
+    def _stage(self, on_each: Callable[[], Any], then_on_main: Callable[[list[Any]], None]) -> str | None:
+        """Rank 0 goes on with every rank's result. Returns the first problem, on all ranks."""
+        outcomes: Any = [None] * ranks.world_size() if ranks.rank() == 0 else None
+
+        def talk() -> str | None:
+            dist.gather_object(_attempt(on_each), outcomes, dst=0, group=self._group)
+            problem = [next((theirs for _, theirs in outcomes or () if theirs), None)]
+            if outcomes and not problem[0]:
+                problem[0] = _attempt(lambda: then_on_main([result for result, _ in outcomes]))[1]
+            dist.broadcast_object_list(problem, src=0, group=self._group)
+            return problem[0]
+
+        theirs, lost_peer = _attempt(talk)
+        return theirs or lost_peer
 
     @property
     def failed(self) -> bool:
@@ -217,7 +181,11 @@ class CheckpointWriter:
             dist.destroy_process_group(self._group)
 
 
-def _reason(error: BaseException) -> str:
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return f"the disk is full ({error.strerror})"
-    return str(error)
+def _attempt(work: Callable[[], Any]) -> tuple[Any, str | None]:
+    """The result, or why there is none."""
+    try:
+        return work(), None
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return None, f"the disk is full ({error.strerror})"
+        return None, str(error) or type(error).__name__

@@ -5,9 +5,9 @@ from typing import Any
 from ..data.cache.preparation import Prepared, prepare_data
 from ..data.read.values import count
 from ..data.types import MediaCodec, tokenizer_of
-from ..models.build import load_config, load_processor, locate
+from ..models.build import load_config, load_processor
 from ..models.families import make_codec
-from ..models.source import Source
+from ..models.source import Source, locate
 from ..recipe.loading import Recipe
 from ..runtime import console
 from ..weights.pretrained import fetch_weights

@@ -11,23 +11,23 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig
 
+from ..data.types import tokenizer_of
 from ..recipe.model_config import ModelConfig
 from ..runtime.errors import UserError
 from .families import has_tower
-from .hub import locate as locate
+from .parameters import set_tensors
 from .source import Source
 
 
 def load_config(source: Source) -> Any:
     try:
-        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
+        return AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
             raise UserError(
                 f"{source.name} brings Python code of its own. Read it, then set model.trust_remote_code=true."
             ) from None
         raise UserError(f"{source.name}: config.json can't be read. {error}") from None
-    return config
 
 
 def load_processor(source: Source, config: ModelConfig) -> Any:
@@ -56,10 +56,6 @@ def apply_chat_template(processor: Any, config: ModelConfig) -> None:
     except (OSError, UnicodeError) as error:
         raise UserError(f"model.chat_template must name a Jinja file in UTF-8: {error}") from None
     processor.chat_template = tokenizer_of(processor).chat_template = template
-
-
-def tokenizer_of(processor: Any) -> Any:
-    return getattr(processor, "tokenizer", processor)
 
 
 def build_empty(config: Any, dtype: torch.dtype, source: Source | None, *, causal: bool) -> nn.Module:
@@ -102,6 +98,4 @@ def rebuild_buffers(model: Any) -> None:
         return
     with torch.device("cpu"), torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
         counterpart = type(model)._from_config(copy.deepcopy(model.config), dtype=model.dtype)
-    for name, buffer in counterpart.named_buffers(remove_duplicate=False):
-        path, _, leaf = name.rpartition(".")
-        setattr(model.get_submodule(path), leaf, buffer)
+    set_tensors(model, dict(counterpart.named_buffers(remove_duplicate=False)))

@@ -1,6 +1,7 @@
 """Greedy answers from a sharded model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,13 +10,25 @@ from ..data.chat.answers import visible_text
 from ..data.types import BadRow, MediaCodec, Prompt
 from ..runtime import console, ranks
 from ..runtime.errors import UserError
-from .modes import evaluating
 from .names import unwrap
 
 # Every token gathers every block, so text prompts share their passes.
 _BATCH_SIZE = 16
 _BATCH_TOKENS = 16384
 _LEAST_REASONING, _MOST_REASONING = 1024, 8192
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """No dropout and no gradients, and afterwards each module is in the mode that it was in."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
 
 
 def answer(

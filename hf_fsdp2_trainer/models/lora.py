@@ -2,16 +2,16 @@
 
 import copy
 from collections.abc import Iterable
-from typing import Any, cast
+from typing import Any
 
 import torch
-from peft import get_peft_model
+from peft import LoraConfig, get_peft_model
 from torch import nn
-from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
 
 from ..recipe.model_config import Part
 from ..runtime.errors import UserError
+from ..runtime.region import local
 from .names import plain_name
 from .parameters import replace_parameters
 from .parts import part_of_module, parts_of
@@ -23,7 +23,7 @@ def add_adapters(model: Any, peft_config: Any, source_revision: str | None = Non
     New adapters get real values. Base weights that were on the meta device, and copies of them, stay there.
     """
     config = copy.deepcopy(peft_config)
-    if _is_lora(config) and config.target_modules is None and not config.target_parameters:
+    if isinstance(config, LoraConfig) and config.target_modules is None and not config.target_parameters:
         config.target_modules = _language_linears(model)
     if type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")):
         if config.task_type not in (None, "CAUSAL_LM"):
@@ -44,10 +44,6 @@ def add_adapters(model: Any, peft_config: Any, source_revision: str | None = Non
     return wrapped
 
 
-def _is_lora(config: Any) -> bool:
-    return config.peft_type == "LORA"
-
-
 def _language_linears(model: nn.Module) -> list[str] | str:
     """Short names, which every server understands, unless they would match outside the language model."""
     inside: set[str] = set()
@@ -64,7 +60,7 @@ def _language_linears(model: nn.Module) -> list[str] | str:
 
 
 def _refuse_what_reads_weights(config: Any) -> None:
-    if not _is_lora(config):
+    if not isinstance(config, LoraConfig):
         setting = f"{type(config).__name__} may read"
     elif config.init_lora_weights not in (True, False, "gaussian", "orthogonal"):
         setting = f"lora.init_lora_weights={config.init_lora_weights} reads"
@@ -83,14 +79,12 @@ def start_magnitudes(model: Any) -> None:
     for module in model.modules():
         for adapter, magnitude in getattr(module, "lora_magnitude_vector", {}).items():
             base = module.get_base_layer()
-            if type(base) is not nn.Linear or module.lora_B[adapter].weight.to_local().any():
+            if type(base) is not nn.Linear or local(module.lora_B[adapter].weight).any():
                 raise UserError(
                     "lora.use_dora needs unquantised linear targets and adapters that start at zero when the "
                     "model is loaded by name. Leave it out or, in Python, pass a loaded model."
                 )
-            with torch.no_grad():
-                rows = cast(DTensor, base.weight).to_local()
-                magnitude.weight.to_local().copy_(rows.float().norm(dim=1))
+            local(magnitude.weight).copy_(local(base.weight).float().norm(dim=1))
 
 
 def parts_meant(named: Iterable[Part], model: nn.Module, key: str) -> dict[str, Part]:
@@ -121,8 +115,6 @@ def start_empty_adapters(model: Any) -> None:
             if down.weight.is_meta:
                 config = model.peft_config[adapter]
                 _refuse_what_reads_weights(config)
-                down.to_empty(device="cpu")
-                module.lora_B[adapter].to_empty(device="cpu")
-                down.reset_parameters()
-                module.lora_B[adapter].reset_parameters()
+                for half in (down, module.lora_B[adapter]):
+                    half.to_empty(device="cpu").reset_parameters()
                 module.reset_lora_parameters(adapter, config.init_lora_weights)

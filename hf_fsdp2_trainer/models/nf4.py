@@ -133,19 +133,12 @@ def quantize(model: Any, device: torch.device) -> None:
     """Swap the language model's frozen linear layers for packed ones, on a model that is still on meta."""
     if any(getattr(config, "use_dora", False) for config in getattr(model, "peft_config", {}).values()):
         raise UserError("sharding.quantize: DoRA reads the base weights, which nf4 packs.\nTurn one of them off.")
-    parts = parts_of(model)
-    frozen = {
-        name: param
-        for name, param in model.named_parameters()
-        if parts[name] == "language" and param.ndim > 1 and not param.requires_grad
-    }
+    language = {name: model.get_parameter(name) for name, part in parts_of(model).items() if part == "language"}
+    frozen = {name: weight.numel() for name, weight in language.items() if weight.ndim > 1 and not weight.requires_grad}
     linears = {
-        name: module
-        for name, module in model.named_modules()
-        if type(module) is nn.Linear and f"{name}.weight" in frozen
+        name: each for name, each in model.named_modules() if type(each) is nn.Linear and f"{name}.weight" in frozen
     }
-    packed_count = sum(linear.weight.numel() for linear in linears.values())
-    if 2 * packed_count <= sum(param.numel() for param in frozen.values()):
+    if 2 * sum(frozen[f"{name}.weight"] for name in linears) <= sum(frozen.values()):
         raise UserError(
             "sharding.quantize: nf4 packs frozen nn.Linear layers, and they hold little or none of this "
             "language model (fused experts and Conv1D layers are not packed).\nSet sharding.quantize=null."

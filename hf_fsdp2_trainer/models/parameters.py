@@ -1,6 +1,6 @@
 """Swapping a model's parameters, with tied ones staying tied."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import nn
@@ -8,13 +8,17 @@ from torch import nn
 
 def replace_parameters(model: nn.Module, make: Callable[[str, nn.Parameter], torch.Tensor | None]) -> None:
     """Put `make(name, parameter)` in each parameter's place, unless it is None."""
-    made: dict[nn.Parameter, nn.Parameter] = {}
-    for name, old in list(model.named_parameters(remove_duplicate=False)):
-        if old not in made:
-            tensor = make(name, old)
-            made[old] = old if tensor is None else nn.Parameter(tensor, requires_grad=old.requires_grad)
+    made = {}
+    for name, old in model.named_parameters():
+        tensor = make(name, old)
+        made[old] = old if tensor is None else nn.Parameter(tensor, requires_grad=old.requires_grad)
+    set_tensors(model, {name: made[old] for name, old in model.named_parameters(remove_duplicate=False)})
+
+
+def set_tensors(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> None:
+    for name, tensor in tensors.items():
         path, _, leaf = name.rpartition(".")
-        model.get_submodule(path).register_parameter(leaf, made[old])
+        setattr(model.get_submodule(path), leaf, tensor)
 
 
 def take_weights(model: nn.Module) -> dict[str, torch.Tensor]:

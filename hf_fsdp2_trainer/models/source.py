@@ -1,7 +1,29 @@
-"""Where a model's files are."""
+"""Where a model's files are: from its name to its small files, on every rank."""
 
-from dataclasses import dataclass
+import atexit
+import json
+import shutil
+import tempfile
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RevisionNotFoundError,
+)
+from transformers.trainer_utils import suppress_progress_bars
+
+from ..recipe.model_config import ModelConfig
+from ..runtime import ranks
+from ..runtime.errors import UserError
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "adapter_model.safetensors"]
+_OTHER_RUNTIMES = ["onnx/*", "original/*", "openvino/*", "coreml/*", "runs/*", "checkpoint-*/*"]
 
 
 @dataclass(frozen=True)
@@ -17,3 +39,86 @@ class Source:
     trust_remote_code: bool = False
     adapter: Path | None = None
     """A PEFT adapter that goes on top. The other fields then describe its base model."""
+
+
+def locate(config: ModelConfig) -> Source:
+    """Find the model. Rank 0 asks the Hub, and sends the small files to ranks that can't see them."""
+    source = ranks.on_main(lambda: _find(config))
+    adapter = source.adapter and _visible(source.adapter, "adapter_config.json")
+    return replace(source, folder=_visible(source.folder, "config.json"), adapter=adapter)
+
+
+def _find(config: ModelConfig) -> Source:
+    folder, commit = _folder_of(config.name, config.revision)
+    if (folder / "config.json").is_file():
+        return Source(config.name if commit else str(folder), commit, folder, config.trust_remote_code)
+    if (folder / "adapter_config.json").is_file():
+        adapter = json.loads((folder / "adapter_config.json").read_text())
+        if not adapter.get("base_model_name_or_path"):
+            raise UserError(f"{folder}/adapter_config.json: set base_model_name_or_path to the base model.")
+        base = replace(config, name=adapter["base_model_name_or_path"], revision=adapter.get("revision"))
+        return replace(_find(base), adapter=folder)
+    remedy = "Name a folder that save_pretrained wrote."
+    if (folder / "manifest.json").is_file():
+        remedy = f"It is a checkpoint. Make a model of it with: hf-fsdp2 export {config.name} OUT"
+    raise UserError(f"model.name: {config.name} has no config.json.\n{remedy}")
+
+
+def _folder_of(name: str, revision: str | None) -> tuple[Path, str | None]:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        if revision is not None:
+            raise UserError(f"model.revision is for models on the Hub, and {name} is a folder. Remove it.")
+        return path.absolute(), None
+    try:
+        with suppress_progress_bars():
+            folder = Path(
+                snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns=_OTHER_RUNTIMES)
+            )
+    except GatedRepoError:
+        raise UserError(
+            f"model.name: {name} is gated.\n"
+            f"Accept its licence at https://huggingface.co/{name}, then run `hf auth login` or set HF_TOKEN."
+        ) from None
+    except RevisionNotFoundError:
+        raise UserError(f"model.revision: {name} has no branch, tag or commit {revision!r}.") from None
+    except HFValidationError:
+        raise UserError(f"model.name: there is no folder {name}, and it is not a Hub id (owner/name).") from None
+    except (HfHubHTTPError, LocalEntryNotFoundError):
+        raise UserError(
+            f"model.name: {name} is not a folder, is not in the local cache, and could not be fetched from the "
+            "Hub.\nCheck the spelling and the network. For a private or gated model, run `hf auth login`."
+        ) from None
+    return folder, folder.name
+
+
+def _visible(folder: Path, marker: str) -> Path:
+    seen = (folder / marker).is_file()
+    if all(ranks.gather(seen)):
+        return folder
+    paths = (path for pattern in _SMALL_FILES for path in folder.glob(pattern) if path.suffix != ".safetensors")
+    files = ranks.on_main(lambda: {path.name: path.read_bytes() for path in paths})
+    if seen:
+        return folder
+    copy = Path(tempfile.mkdtemp(prefix="hf-fsdp2-model-"))
+    atexit.register(shutil.rmtree, copy, ignore_errors=True)
+    for name, content in files.items():
+        (copy / name).write_bytes(content)
+    return copy
+
+
+def source_of_loaded(config: Any) -> Source | None:
+    return source_at_hand(getattr(config, "name_or_path", ""), getattr(config, "_commit_hash", None))
+
+
+def source_at_hand(name: str | None, revision: str | None) -> Source | None:
+    """A model's files, if they are in a folder or in the local cache. Asks no server."""
+    if not name:
+        return None
+    if (Path(name) / "config.json").is_file():
+        return Source(str(Path(name).absolute()), None, Path(name).absolute())
+    try:
+        cached = try_to_load_from_cache(name, "config.json", revision=revision)
+    except HFValidationError:
+        return None
+    return Source(name, Path(cached).parent.name, Path(cached).parent) if isinstance(cached, str) else None

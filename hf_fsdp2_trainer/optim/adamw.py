@@ -4,6 +4,7 @@ torchao has both, but its blocks cross rows, so its state changes with the numbe
 resharded; it draws from the global generator, which replicas don't share; and it needs a compiler.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -103,16 +104,14 @@ class LeanAdamW(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         widest = max((_columns(p) for group in self.param_groups for p in group["params"]), default=1)
-        noise, made_for = None, None
+        noise = functools.lru_cache(maxsize=1)(functools.partial(self._noise, widest=widest))
         for group in self.param_groups:
             for param in group["params"]:
                 if param.grad is None:
                     continue
                 step = int(self.state_of(param)["step"].add_(1))
-                if noise is None or made_for != (step, param.device):
-                    noise, made_for = self._noise(step, param.device, widest), (step, param.device)
                 tensors = {**self.state[param], "weight": param, "grad": param.grad}
-                for piece, draws in _pieces(param, tensors, noise):
+                for piece, draws in _pieces(param, tensors, noise(step, param.device)):
                     _update(piece, draws, group, step)
         return loss
 
@@ -126,7 +125,7 @@ def _pieces(param: torch.Tensor, tensors: Tensors, noise: rounding.Noise) -> Ite
     region, columns = Region.of(param), _columns(param)
     if not math.prod(region.shape):
         return
-    rows = {name: _as_matrix(local(each)) for name, each in tensors.items() if name != "step"}
+    rows = {name: local(each).view(-1, _columns(local(each))) for name, each in tensors.items() if name != "step"}
     top, height = 0, noise.period // columns
     for run in _row_runs(region, param.shape):
         for start in run[::height]:
@@ -185,10 +184,6 @@ def _write_moments(piece: Tensors, first: torch.Tensor, second: torch.Tensor, dr
 
 def _columns(tensor: torch.Tensor) -> int:
     return tensor.shape[-1] if tensor.ndim > 1 else 1
-
-
-def _as_matrix(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(-1, _columns(tensor))
 
 
 def _scales_shape(param: torch.Tensor) -> tuple[int, ...]:

@@ -16,13 +16,9 @@ ADAMW = ("adamw_torch_fused", "adamw_torch")
 _ON_SHARDS = (*ADAMW, EIGHT_BIT, "sgd", "adagrad", "rmsprop")
 
 
-def _name(args: TrainingArguments) -> str:
-    return getattr(args.optim, "value", args.optim)  # type: ignore[return-value]
-
-
 def check(args: TrainingArguments, *, stochastic: bool) -> None:
     """Refuse what `choose` could not honour. `stochastic` is `sharding.precision: bf16`."""
-    name = _name(args)
+    name = getattr(args.optim, "value", args.optim)
     if name not in _ON_SHARDS:
         remedy = f"For 8-bit states, use {EIGHT_BIT}." if "bit" in name else f"Use {', '.join(_ON_SHARDS)}."
         raise UserError(f"training.optim: {name} is not an optimizer that works on weights sharded by FSDP2.\n{remedy}")
@@ -41,13 +37,12 @@ def check(args: TrainingArguments, *, stochastic: bool) -> None:
 def choose(args: TrainingArguments, model: nn.Module, *, stochastic: bool) -> tuple[Any, dict[str, Any]]:
     """The optimizer's class and keywords, as `Trainer.get_optimizer_cls_and_kwargs` gives them."""
     check(args, stochastic=stochastic)
-    name = _name(args)
-    if stochastic or name == EIGHT_BIT:
+    if stochastic or args.optim == EIGHT_BIT:
         return LeanAdamW, {
             "lr": args.learning_rate,
             "betas": (args.adam_beta1, args.adam_beta2),
             "eps": args.adam_epsilon,
-            "eight_bit": name == EIGHT_BIT,
+            "eight_bit": args.optim == EIGHT_BIT,
             "full_size": _vocabulary_weights(model),
             "seed": args.seed,
         }

@@ -112,7 +112,7 @@ class _Offloader:
 
 
 @contextmanager
-def offloading(model: nn.Module) -> Iterator[None]:
+def offloading() -> Iterator[None]:
     """Around a forward pass. Under activation checkpointing, what is saved, and so moved, is each block's input."""
     offloader = _Offloader()
     try:

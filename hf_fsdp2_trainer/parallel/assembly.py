@@ -15,10 +15,9 @@ from transformers import PreTrainedConfig
 
 from ..models import lora, nf4
 from ..models.build import build_empty, load_config, rebuild_buffers
-from ..models.hub import locate, source_of_loaded
 from ..models.names import unwrap
 from ..models.parameters import replace_parameters, take_weights
-from ..models.source import Source
+from ..models.source import Source, locate, source_of_loaded
 from ..recipe.model_config import ModelConfig, Part
 from ..recipe.sharding_config import ShardingConfig
 from ..runtime import cache_pytree, console, devices, ranks
@@ -76,8 +75,7 @@ def assemble(
     compute = stock_compute or Compute(torch.float32 if sharding.precision == "fp32" else torch.bfloat16)
     if isinstance(model, str | os.PathLike):
         model = ModelConfig(os.fspath(model))
-    if isinstance(model, ModelConfig):
-        freeze = model.freeze
+    freeze = model.freeze if isinstance(model, ModelConfig) else freeze
     original = list(model.parameters()) if isinstance(model, nn.Module) else []
     own_dtypes = {weight.dtype for weight in original if not weight.is_meta}
 
@@ -135,7 +133,7 @@ def _base_model(
     config = getattr(unwrap(model), "config", None)
     if not ranks.on_main(lambda: any(weight.is_meta for weight in model.parameters())):
         return model, ranks.on_main(lambda: source_of_loaded(config))
-    if not getattr(config, "name_or_path", ""):
+    if not (name := getattr(config, "name_or_path", "")):
         raise UserError(
             "The model is on the meta device, and its config does not say where its weights are.\n"
             "Make the config with AutoConfig.from_pretrained, or pass a model that has weights."
@@ -143,7 +141,7 @@ def _base_model(
     rebuild_buffers(unwrap(model))
     unwrap(model).tie_weights()  # type: ignore[operator]
     lora.start_empty_adapters(model)
-    return model, locate(ModelConfig(config.name_or_path, getattr(config, "_commit_hash", None)))  # type: ignore[union-attr]
+    return model, locate(ModelConfig(name, getattr(config, "_commit_hash", None)))
 
 
 def _refuse_if_placed(model: nn.Module) -> None:

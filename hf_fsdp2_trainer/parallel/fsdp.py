@@ -9,9 +9,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
+from ..models.parameters import set_tensors
 from ..runtime.errors import UserError
-from ..weights.shards import reshard as reshard
-from ..weights.shards import units as units
 from .blocks import Stack, wrap_forward
 
 
@@ -97,8 +96,6 @@ def materialise(model: Any, device: torch.device, *, on_host: bool) -> None:
     """Give memory to this rank's shards. Their values are still to be loaded; buffers keep theirs."""
     buffers = dict(model.named_buffers(remove_duplicate=False))
     model.to_empty(device="cpu" if on_host else device)
-    for name, buffer in buffers.items():
-        path, _, leaf = name.rpartition(".")
-        setattr(model.get_submodule(path), leaf, buffer.to(device))
+    set_tensors(model, {name: buffer.to(device) for name, buffer in buffers.items()})
     # FSDP takes the first unit that runs for the root, and `generate` may start with an inner one.
     model._get_fsdp_state()._lazy_init()

@@ -11,7 +11,7 @@ import torch
 from ..models.names import unwrap
 from ..runtime import ranks
 from ..runtime.errors import UserError
-from .fsdp import reshard
+from ..weights.shards import reshard
 from .parking import refuse_if_parked
 
 

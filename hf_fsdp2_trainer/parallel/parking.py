@@ -5,8 +5,9 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from ..optim import unwrapped
 from ..runtime import devices, ranks
 from ..runtime.errors import UserError
-from .fsdp import reshard
+from ..weights.shards import reshard
 
 _PIECE = 64 << 20
 _parked: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
@@ -28,7 +29,7 @@ def offload(
     The tensors keep their identity and lose their memory. Call `restore()` on the result, or use it in a
     `with` statement, before anything reads them.
     """
-    return Parked(model, optimizer, None if to == "cpu" else Path(to))
+    return Parked(model, unwrapped(optimizer), None if to == "cpu" else Path(to))
 
 
 def refuse_if_parked(model: nn.Module) -> None:
@@ -54,14 +55,13 @@ def discard(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
     model.register_state_dict_pre_hook(guard)
 
 
-class Parked:
+class Parked(AbstractContextManager["Parked"]):
     """A model whose memory is elsewhere."""
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer | None, folder: Path | None) -> None:
         refuse_if_parked(model)
         reshard(model)
         self._model = model
-        optimizer = unwrapped(optimizer)
         self._storages = [(storage, storage.nbytes()) for storage in _storages(model, optimizer)]
         self._copies: list[Tensor] = []
         self._file: Path | None = None
@@ -125,9 +125,6 @@ class Parked:
                     buffer = torch.empty_like(piece, device="cpu")
                     file.readinto(buffer.numpy().data)
                     piece.copy_(buffer)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.restore()

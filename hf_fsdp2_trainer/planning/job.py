@@ -11,8 +11,7 @@ from typing import Any
 from transformers import PreTrainedConfig, TrainingArguments
 
 from ..models.build import load_config
-from ..models.hub import locate
-from ..models.source import Source
+from ..models.source import Source, locate
 from ..recipe.loading import Recipe, bundled
 from ..recipe.model_config import ModelConfig
 

@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy, linear, pad
 from torch.utils.checkpoint import checkpoint
 
 from ..data.types import IGNORE
-from ..models.modes import evaluating
+from ..models.generation import evaluating
 from ..models.names import unwrap
 
 CHUNK_TOKENS = 1024

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..data.batch.loader import MicroBatch, Step
-from ..parallel.fsdp import reshard
 from ..parallel.sharded_model import ShardedModel
 from ..runtime import devices
+from ..weights.shards import reshard
 from .attention import packed_attention, why_not_packable
 from .head import ChunkedHead
 from .objective import Objective

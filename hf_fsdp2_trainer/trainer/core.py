@@ -24,11 +24,10 @@ from transformers.trainer_utils import EvalLoopOutput
 from .. import optim
 from ..checkpoint import identity
 from ..checkpoint.checkpointer import Checkpointer
-from ..checkpoint.snapshot import Snapshot
+from ..checkpoint.contents import Snapshot
 from ..checkpoint.start import may_resume
 from ..checkpoint.upload import should_upload, upload
 from ..parallel import gradients, oom, parking
-from ..parallel.fsdp import reshard
 from ..parallel.layout import Layout
 from ..recipe.data_config import DataConfig
 from ..recipe.loading import Recipe, load_recipe
@@ -36,6 +35,7 @@ from ..recipe.sharding_config import ShardingConfig
 from ..runtime import activity, cache_pytree, devices, ranks
 from ..runtime.errors import UserError
 from ..step.objective import CrossEntropy, Objective
+from ..weights.shards import reshard
 from . import arguments, optimizer_setup
 from .collated_feed import CollatedFeed, collated_loader
 from .display import Profile, ProgressBar, describe_model

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ..parallel import gradients
-from ..parallel.fsdp import reshard
 from ..parallel.sharded_model import ShardedModel
 from ..runtime import console
 from ..runtime.errors import Failure
+from ..weights.shards import reshard
 from .meter import Meter
 
 MOST_SKIPPED_IN_A_ROW = 5

@@ -9,10 +9,9 @@ from peft import PeftConfig
 from transformers import TrainingArguments
 
 from ..checkpoint.start import at_runs_revision
-from ..models.hub import locate
-from ..models.source import Source
+from ..models.source import Source, locate
 from ..parallel.assembly import assemble
-from ..parallel.fsdp import Compute, units
+from ..parallel.fsdp import Compute
 from ..parallel.layout import Layout
 from ..parallel.sharded_model import ShardedModel
 from ..recipe.model_config import ModelConfig
@@ -55,8 +54,7 @@ class ModelFactory:
         if args.ddp_find_unused_parameters:
             if not hasattr(sharded.model, "set_reduce_scatter_unused_params"):
                 raise UserError("ddp_find_unused_parameters needs a newer torch under FSDP2. Upgrade, or leave it out.")
-            for unit in units(sharded.model):
-                unit.set_reduce_scatter_unused_params(True, recurse=False)
+            sharded.model.set_reduce_scatter_unused_params(True)
         return sharded
 
     def introduce(self, model: Any, accelerator: Accelerator) -> None:

@@ -29,7 +29,8 @@ def follow_shards(optimizer: torch.optim.Optimizer | None, cls_and_kwargs: Any, 
 
     def moved(item: Any) -> Any:
         if isinstance(item, dict):
-            return item | {"params": [moved(each) for each in _listed(item["params"])]}
+            weights = [item["params"]] if isinstance(item["params"], Tensor) else item["params"]
+            return item | {"params": [moved(each) for each in weights]}
         if isinstance(item, tuple):  # from named_parameters()
             return item[0], moved(item[1])
         return sharded.model.get_parameter(sharded.renamed[item]) if item in sharded.renamed else item
@@ -42,10 +43,6 @@ def follow_shards(optimizer: torch.optim.Optimizer | None, cls_and_kwargs: Any, 
     if cls_and_kwargs is not None and "params" in cls_and_kwargs[1]:
         cls_and_kwargs[1]["params"] = [moved(item) for item in cls_and_kwargs[1]["params"]]
     sharded.renamed.clear()  # its keys hold the whole weights
-
-
-def _listed(weights: Any) -> list[Any]:
-    return [weights] if isinstance(weights, Tensor) else list(weights)
 
 
 def check_holds_shards(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:

@@ -10,9 +10,8 @@ from ..data.cache.preparation import prepare_data
 from ..data.cache.store import StoredExamples
 from ..models.build import apply_chat_template, load_config, load_processor
 from ..models.families import make_codec
-from ..models.hub import locate, source_of_loaded
 from ..models.names import unwrap
-from ..models.source import Source
+from ..models.source import Source, locate, source_of_loaded
 from ..recipe.data_config import DataConfig
 from ..recipe.model_config import ModelConfig
 from ..runtime import console, ranks

@@ -17,8 +17,7 @@ from ..data.batch.loader import Step, StepLoader, Steps
 from ..data.batch.schedule import Schedule
 from ..data.cache.bad_rows import UndecodableRows
 from ..data.cache.store import StoredExamples
-from ..data.types import Prompt
-from ..models.build import tokenizer_of
+from ..data.types import Prompt, tokenizer_of
 from ..models.generation import answer, room_for, stop_at
 from ..parallel.sharded_model import ShardedModel
 from ..runtime import ranks

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from torch import nn
 
-from ..models.names import plain_name, unwrap
+from ..models.names import unwrap
 from ..models.source import Source
 from ..runtime.errors import Failure, UserError
 from . import model_files as small
@@ -62,8 +63,7 @@ def was_exported(folder: Path) -> bool:
 
 def has_result(folder: Path) -> bool:
     """Whether an export to `folder` ran to its end."""
-    described = (folder / CONFIG).is_file() or (folder / ADAPTER_CONFIG).is_file()
-    return holds_model(folder) and described
+    return holds_model(folder) and any((folder / name).is_file() for name in (CONFIG, ADAPTER_CONFIG))
 
 
 def save_result(
@@ -79,9 +79,9 @@ def save_result(
 
     def write(tensors: dict[str, Stored]) -> None:
         files = small.model_files(model, source, processor)
-        if processor is None and small.processor_files(small.read_files(Path(out))):
+        if processor is None and small.read_files(to.folder, small.PROCESSING):
             # A script that keeps its tokenizer from the trainer has saved it here itself.
-            files = {name: text for name, text in files.items() if name not in small.processor_files(files)}
+            files = small.without(files, small.PROCESSING)
         if unwrap(model) is model:
             write_model(to, model, tensors, files, source)
         else:
@@ -95,7 +95,7 @@ def not_in_source(model: nn.Module, weights: Mapping[str, Stored]) -> list[str]:
     """Frozen tensors that the source's `weights` can't supply, such as resized embeddings."""
     conversion, targets = Conversion(model, weights), Targets(model)
     frozen = [name for name, tensor in targets.tensors.items() if not tensor.requires_grad]
-    found = {name: conversion.find(plain_name(name)) for name in frozen}
+    found = {name: conversion.find(name) for name in frozen}
     return [name for name, tensor in found.items() if tensor is None or tensor.shape != targets.shape(name)]
 
 
@@ -111,15 +111,14 @@ def saved_adapter_keys(model: Any, source: Source | None) -> dict[str, str]:
 
 
 def write_adapter(to: Destination, tensors: Mapping[str, Stored], files: Files, source: Source | None) -> None:
-    out = to.folder
     # With a config.json beside it, transformers would look for the base model's weights here too.
-    files = {name: text for name, text in files.items() if name != CONFIG}
+    files = small.without(files, (CONFIG,))
     if source:
         origin = {"base_model_name_or_path": source.name, "revision": source.revision}
         files[ADAPTER_CONFIG] = small.with_values(files[ADAPTER_CONFIG], **origin)
     # An older result goes, but not the adapter's own base model, nor a model of someone else's.
-    spare = (source and source.folder.resolve() == out.resolve()) or not was_exported(out)
-    stale = (ADAPTER_CONFIG, "adapter_model.*") if spare else _stale(out, files)
+    spare = (source and source.folder.resolve() == to.folder.resolve()) or not was_exported(to.folder)
+    stale = (ADAPTER_CONFIG, "adapter_model.*") if spare else _stale(to.folder, files)
     _publish(to, {"adapter_model.safetensors": {key: each.to(to.dtype) for key, each in tensors.items()}}, files, stale)
 
 
@@ -127,7 +126,8 @@ def _stale(out: Path, files: Files) -> tuple[str, ...]:
     """What an older result may have left that would be read along with the new one."""
     if not holds_model(out):
         return ()
-    return (CONFIG, ADAPTER_CONFIG, *_WEIGHTS, *(_OVERRIDING if small.processor_files(files) else ()))
+    brings_tokenizer = small.without(files, small.PROCESSING) != files
+    return CONFIG, ADAPTER_CONFIG, *_WEIGHTS, *(_OVERRIDING if brings_tokenizer else ())
 
 
 def write_model(
@@ -152,16 +152,17 @@ def write_model(
     if CONFIG in files and written and (written != _commonest(original) or files[CONFIG] != original_config):
         files = files | {CONFIG: small.with_dtype(files[CONFIG], written)}
 
-    parts = _split(on_disk, to.file_bytes or FILE_BYTES)
-    if len(parts) == 1:
-        _publish(to, {"model.safetensors": parts[0]}, files, _stale(out, files))
-        return
-    named = {f"model-{index:05}-of-{len(parts):05}.safetensors": part for index, part in enumerate(parts, 1)}
-    index = {
-        "metadata": {"total_size": sum(tensor.nbytes for tensor in on_disk.values())},
-        "weight_map": {key: name for name, part in named.items() for key in part},
-    }
-    _publish(to, named, files | {"model.safetensors.index.json": small.to_json(index)}, _stale(out, files))
+    split = split_state_dict_into_shards_factory(
+        on_disk,
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=to.file_bytes or FILE_BYTES,
+    )
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        files = files | {"model.safetensors.index.json": small.to_json(index)}
+    named = {name: {key: on_disk[key] for key in keys} for name, keys in split.filename_to_tensors.items()}
+    _publish(to, named, files, _stale(out, files))
 
 
 def _commonest(tensors: Mapping[str, Stored]) -> torch.dtype | None:
@@ -170,18 +171,6 @@ def _commonest(tensors: Mapping[str, Stored]) -> torch.dtype | None:
         if tensor.dtype.is_floating_point:
             sizes[tensor.dtype] += tensor.nbytes
     return sizes.most_common(1)[0][0] if sizes else None
-
-
-def _split(tensors: Mapping[str, Stored], file_bytes: int) -> list[dict[str, Stored]]:
-    parts: list[dict[str, Stored]] = [{}]
-    size = 0
-    for key, tensor in tensors.items():
-        if parts[-1] and size + tensor.nbytes > file_bytes:
-            parts.append({})
-            size = 0
-        parts[-1][key] = tensor
-        size += tensor.nbytes
-    return parts
 
 
 def _publish(
@@ -205,11 +194,10 @@ def _publish(
         for name, text in files.items():
             write_file(staging / name, [text])
             to.guard()
-        configs = (CONFIG, ADAPTER_CONFIG)
         for pattern in stale:
             for path in out.glob(pattern):
                 path.unlink()
-        for name in sorted([*weights, *files], key=lambda name: name in configs):
+        for name in sorted([*weights, *files], key=lambda name: name in (CONFIG, ADAPTER_CONFIG)):
             (out / name).parent.mkdir(exist_ok=True)
             (staging / name).replace(out / name)
         flush_folder(out)

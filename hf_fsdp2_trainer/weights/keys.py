@@ -15,9 +15,9 @@ from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from ..models.names import unwrap
+from ..models.names import plain_name, unwrap
 from ..runtime.errors import UserError
-from .stored import Stored, computed
+from .stored import Stored, computed, held
 
 
 def plain_view(model: nn.Module) -> Any:
@@ -62,6 +62,7 @@ class Conversion:
 
     def __init__(self, model: nn.Module, files: Mapping[str, Stored]) -> None:
         self.model = plain_view(model)
+        self._is_pretrained = isinstance(self.model, PreTrainedModel)
         self.files = files
         self.tensors: dict[str, Stored] = {}
         """What the files hold, under the model's plain names."""
@@ -77,10 +78,6 @@ class Conversion:
         self._match()
         for first, group in self._groups.items():
             self.tensors |= self._converted(first, group)
-
-    @property
-    def _is_pretrained(self) -> bool:
-        return isinstance(self.model, PreTrainedModel)
 
     def _match(self) -> None:
         renamings = [each for each in self._transforms if isinstance(each, loading.WeightRenaming)]
@@ -130,8 +127,8 @@ class Conversion:
         return [name, *(other for other in self._ties.get(id(self._state.get(name)), []) if other != name)]
 
     def find(self, name: str) -> Stored | None:
-        """The tensor with this plain name. Files hold a tied tensor under any one of its names."""
-        return next((self.tensors[each] for each in self.tied_to(name) if each in self.tensors), None)
+        """The tensor with this name, with or without PEFT's wrappers. Files hold a tied one under any of its names."""
+        return next((self.tensors[each] for each in self.tied_to(plain_name(name)) if each in self.tensors), None)
 
     def to_disk(self, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
         """The model's tensors under the files' keys. Tied names give the same object."""
@@ -165,16 +162,12 @@ class Conversion:
         saved = loading.revert_weight_conversion(self.model, marks)
         result = {key: tensors[names[id(mark)]] for key, mark in saved.items() if id(mark) in names}
         # Reading back what was converted shows which tensors have to be converted together.
-        converted = {key: _unread(mark) for key, mark in saved.items() if id(mark) not in names}
+        converted = {key: held(mark) for key, mark in saved.items() if id(mark) not in names}
         for group in Conversion(self.model, converted)._groups.values() if converted else ():
             result |= self._reverted(tensors, group.names)
         if missing := set(saved) - set(result):
             raise NotImplementedError(f"transformers' conversion to {min(missing)} can't be followed")
         return result
-
-
-def _unread(mark: torch.Tensor) -> Stored:
-    return Stored(tuple(mark.shape), mark.dtype, lambda start, stop: mark[start:stop])
 
 
 def _stacks_rows(converter: Any) -> bool:

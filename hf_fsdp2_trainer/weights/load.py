@@ -15,7 +15,7 @@ from ..runtime.console import say
 from ..runtime.errors import UserError
 from ..runtime.region import Region, local
 from .keys import Conversion, adapter_keys
-from .pretrained import fetch_weights, has_weights, open_file, open_weights, weight_files
+from .pretrained import complete_files, fetch_weights, open_file, weights_at_hand
 from .shards import distinct, model_tensors, receive, send
 from .stored import Stored, held
 
@@ -49,17 +49,17 @@ class Targets:
             raise UserError(f"sharding.quantize packs whole rows, and {plain_name(name)} is split by columns.")
         return region
 
-    def checked(self, found: Mapping[str, Stored | None], where: str) -> dict[str, Stored]:
-        """`found`, once it is known to have a tensor of the right shape for each target."""
-        present = {name: tensor for name, tensor in found.items() if tensor is not None}
+    def checked(self, find: Callable[[str], Stored | None], where: str) -> dict[str, Stored]:
+        """What `find` gives for each target, once all are known to be there and of the right shape."""
+        present = {name: tensor for name in self.tensors if (tensor := find(name))}
         if missing := [plain_name(name) for name in self.tensors if name not in present]:
             more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
             raise UserError(
                 f"{where} has no weights for {', '.join(missing[:3])}{more}. "
                 "Its files are incomplete, or belong to another architecture than its config."
             )
-        for name, target in self.tensors.items():
-            tensor = present[name]
+        for name, tensor in present.items():
+            target = self.tensors[name]
             if tensor.shape != self.shape(name):
                 raise UserError(
                     f"{where}: {plain_name(name)} has shape {list(tensor.shape)}, but the model needs "
@@ -75,13 +75,8 @@ class Targets:
 
     def deal_rows(self, find: Callable[[], dict[str, Stored]]) -> None:
         """Rank 0 reads one shard at a time and sends it to the ranks that hold it. Collective."""
-        found: dict[str, Stored] = {}
-
-        def look() -> dict[str, torch.dtype]:
-            found.update(find())
-            return {name: tensor.dtype for name, tensor in found.items()}
-
-        dtypes = ranks.on_main(look)
+        found = ranks.together(lambda: find() if ranks.rank() == 0 else {})
+        dtypes = ranks.on_main(lambda: {name: tensor.dtype for name, tensor in found.items()})
         regions = ranks.gather({name: self.region(name) for name in self.tensors})
         problems: list[str] = []
         for name, target in self.tensors.items():
@@ -118,11 +113,10 @@ def load_pretrained(model: nn.Module, source: Source, *, skip: Collection[str] =
         ranks.on_main(lambda: fetch_weights(source))
 
     def find() -> dict[str, Stored]:
-        conversion = Conversion(model, open_weights(source.folder))
+        conversion = Conversion(model, weights_at_hand(source))
         if ranks.rank() == 0:
             _check_ties(conversion, source)
-        found = {name: conversion.find(plain_name(name)) for name in targets.tensors}
-        return targets.checked(found, source.name)
+        return targets.checked(conversion.find, source.name)
 
     listings = ranks.gather(_listing(source.folder))
     if listings[0] and all(listing == listings[0] for listing in listings):
@@ -143,8 +137,7 @@ def load_from_rank0(model: nn.Module, tensors: dict[str, torch.Tensor] | None, *
         assert tensors is not None
         given = {id(everything[name]): held(tensor) for name, tensor in tensors.items() if name in everything}
         tensors.clear()
-        found = {name: given.get(id(target)) for name, target in targets.tensors.items()}
-        return targets.checked(found, "the model")
+        return targets.checked(lambda name: given.get(id(everything[name])), "the model")
 
     targets.deal_rows(find)
 
@@ -163,7 +156,7 @@ def adapter_tensors(model: Any, file: Mapping[str, Stored], where: str) -> dict[
     if unknown := sorted(set(file) - set(known)):
         raise UserError(f"{where} holds {unknown[0]}, which the model does not have. Is it another model's?")
     found = {name: file.get(key) for key, name in known.items() if key in file or key in required}
-    return Targets(model, only=found).checked(found, where)
+    return Targets(model, only=found).checked(found.get, where)
 
 
 def load_adapter(model: nn.Module, folder: str | Path) -> None:
@@ -178,8 +171,7 @@ def load_adapter(model: nn.Module, folder: str | Path) -> None:
 def _listing(folder: Path) -> list[tuple[str, int]]:
     """The weight files, if this rank can read slices of them."""
     try:
-        files = weight_files(folder) if has_weights(folder) else []
-        return [(file.name, file.stat().st_size) for file in files if file.suffix == ".safetensors"]
+        return [(file.name, file.stat().st_size) for file in complete_files(folder) if file.suffix == ".safetensors"]
     except (OSError, UserError):
         return []
 
@@ -187,12 +179,8 @@ def _listing(folder: Path) -> list[tuple[str, int]]:
 def _check_ties(conversion: Conversion, source: Source) -> None:
     for name, tensor in conversion.tensors.items():
         for other in conversion.tied_to(name)[1:]:
-            counterpart, rows = conversion.tensors.get(other), min(tensor.rows, 64)
-            if (
-                counterpart
-                and counterpart.shape == tensor.shape
-                and not counterpart.read(0, rows).equal(tensor.read(0, rows))
-            ):
+            tied, rows = conversion.tensors.get(other), min(tensor.rows, 64)
+            if tied and tied.shape == tensor.shape and not tied.read(0, rows).equal(tensor.read(0, rows)):
                 raise UserError(
                     f"{source.name}: the config ties {name} to {other}, but the files hold different values "
                     'for them. Set "tie_word_embeddings": false in its config.json.'

@@ -26,11 +26,14 @@ def merged_tensors(model: Any, tensors: Mapping[str, Stored]) -> dict[str, Store
     plain = plain_view(model).state_dict(keep_vars=True)
     values = {id(tensor): stored[id(tensor)] for tensor in plain.values() if id(tensor) in stored}
 
+    # Tied layers are merged into the same weight, one after the other.
+    by_weight: dict[int, list[Any]] = {}
+    for layer in _adapted_layers(model):
+        by_weight.setdefault(next(iter(_base_tensors(layer).values())), []).append(layer)
     latest: dict = {}
-    for layers in _sharing_weights(_adapted_layers(model)):
-        outputs = {str(id(each)): stored[id(each)].meta().float() for each in _base_tensors(layers)}
-        results = computed(outputs, functools.partial(_merge, layers, stored), latest)
-        values |= {int(key): result for key, result in results.items()}
+    for layers in by_weight.values():
+        outputs = {key: stored[key].meta().float() for layer in layers for key in _base_tensors(layer).values()}
+        values |= computed(outputs, functools.partial(_merge, layers, stored), latest)
 
     copies = {
         plain_name(f"{path}.{name}"): stored[id(tensor)]
@@ -49,33 +52,24 @@ def _adapted_layers(module: nn.Module) -> list[Any]:
     return [layer for child in module.children() for layer in _adapted_layers(child)]
 
 
-def _base_tensors(layers: list[Any]) -> list[torch.Tensor]:
-    return [tensor for layer in layers for tensor in plain_view(layer).state_dict(keep_vars=True).values()]
-
-
-def _sharing_weights(layers: list[Any]) -> list[list[Any]]:
-    """Tied layers are merged into the same weight, one after the other."""
-    groups: dict[int, list[Any]] = {}
-    for layer in layers:
-        groups.setdefault(id(_base_tensors([layer])[0]), []).append(layer)
-    return list(groups.values())
+def _base_tensors(layer: nn.Module) -> dict[str, int]:
+    """The id of each tensor that the layer has without its adapter."""
+    return {name: id(tensor) for name, tensor in plain_view(layer).state_dict(keep_vars=True).items()}
 
 
 @torch.no_grad()
-def _merge(layers: list[Any], stored: Mapping[int, Stored]) -> dict[str, torch.Tensor]:
+def _merge(layers: list[Any], stored: Mapping[int, Stored]) -> dict[int, torch.Tensor]:
     # A deep copy takes whatever its memo already has: here, real tensors in place of the meta ones.
     memo: dict[int, Any] = {}
     for layer in layers:
         for key in {id(tensor) for tensor in layer.state_dict(keep_vars=True).values()} - memo.keys():
             memo[key] = nn.Parameter(stored[key].to(torch.float32).whole(), requires_grad=False)
-    results: dict[str, torch.Tensor] = {}
+    results: dict[int, torch.Tensor] = {}
     for layer, counterpart in zip(layers, copy.deepcopy(layers, memo), strict=True):
         if hasattr(counterpart, "unload_and_optionally_merge_module"):
             merged = counterpart.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
         else:
             counterpart.merge()
             merged = counterpart.get_base_layer()
-        after = merged.state_dict()
-        before = plain_view(layer).state_dict(keep_vars=True)
-        results |= {str(id(tensor)): after[name] for name, tensor in before.items()}
+        results |= {key: merged.state_dict()[name] for name, key in _base_tensors(layer).items()}
     return results

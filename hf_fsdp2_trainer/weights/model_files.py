@@ -7,7 +7,7 @@ serves the result. They are handled as a dict of name to content.
 import copy
 import json
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,9 @@ _TOKENIZER = (
 _TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 _IMAGES = "preprocessor_config.json"
 _PROCESSOR = ("*processor_config.json",)
-PATTERNS = (CONFIG, GENERATION, *_TOKENIZER, *_TEMPLATES, *_PROCESSOR)
+_KINDS = (_TOKENIZER, _TEMPLATES, _PROCESSOR)
+PROCESSING = (*_TOKENIZER, *_TEMPLATES, *_PROCESSOR)
+PATTERNS = (CONFIG, GENERATION, *PROCESSING)
 
 # These say how a model was loaded or run, not what it is.
 _INCIDENTAL = {"dtype", "transformers_version", "use_cache", "name_or_path", "is_local", "local_files_only"}
@@ -53,15 +55,12 @@ def model_files(model: Any, source: Source | None, processor: Any = None) -> Fil
     """Everything but the weights. For a `PeftModel`, the base model's files and the adapter's config."""
     plain = plain_view(model)
     files = read_files(source.folder, PATTERNS + ("*.py",) * source.trust_remote_code) if source else {}
-    retokenized = False
-    if processor is not None:
-        before = files
-        files = _with_processor(files, processor, source)
-        retokenized = any(files.get(name) != before.get(name) for name in _only(files, _TOKENIZER))
+    before, files = files, files if processor is None else _with_processor(files, processor, source)
+    retokenized = any(text != before.get(name) for name, text in _only(files, _TOKENIZER).items())
     if isinstance(plain, PreTrainedModel):
         # Trainer.train() copies the tokenizer's special ids into both configs. That alone is no change.
         aligned = set() if retokenized or processor is None else _SPECIAL_IDS
-        files[CONFIG] = _config(plain, files.get(CONFIG), aligned)
+        files[CONFIG] = config_file(plain, files.get(CONFIG), aligned)
         if plain.can_generate():
             files |= _generation_config(plain, files, aligned - {"eos_token_id"})
     if hasattr(model, "peft_config") and hasattr(model, "get_base_model"):
@@ -82,7 +81,7 @@ def _ids(value: Any) -> set:
     return set(value) if isinstance(value, list) else {value}
 
 
-def _patched(text: bytes, now: Any, ignore: set[str]) -> bytes | None:
+def _patched(text: bytes, now: Any, ignore: Set[str]) -> bytes | None:
     """`text` with only the changed values replaced, which older readers still understand."""
 
     def changes(raw: dict) -> list[tuple[tuple, Any]]:
@@ -101,20 +100,16 @@ def _patched(text: bytes, now: Any, ignore: set[str]) -> bytes | None:
     return None if changes(raw) else to_json(raw)
 
 
-def config_file(model: Any, text: bytes) -> bytes:
-    """`text`, brought up to date with the model's config."""
-    return _config(plain_view(model), text, set())
-
-
 def overlaid(base: Files, adapter: Files) -> Files:
     """The base model's files, with each kind that the adapter brings replaced as a whole."""
-    for kind in (_TOKENIZER, _TEMPLATES, _PROCESSOR):
+    for kind in _KINDS:
         if _only(adapter, kind):
-            base = {name: text for name, text in base.items() if name not in _only(base, kind)}
+            base = without(base, kind)
     return base | adapter
 
 
-def _config(plain: Any, text: bytes | None, ignore: set[str]) -> bytes:
+def config_file(plain: Any, text: bytes | None, ignore: Set[str] = frozenset()) -> bytes:
+    """`text`, brought up to date with the config of a model that is neither sharded nor wrapped."""
     config = copy.deepcopy(plain.config)
     declared = json.loads(text).get("architectures") if text else None
     # A checkpoint may name its class by an old alias, such as LLaMAForCausalLM.
@@ -150,8 +145,8 @@ def _only(files: Files, patterns: tuple[str, ...]) -> Files:
     return {name: text for name, text in files.items() if any(map(Path(name).match, patterns))}
 
 
-def processor_files(files: Files) -> Files:
-    return _only(files, _TOKENIZER + _TEMPLATES + _PROCESSOR)
+def without(files: Files, patterns: tuple[str, ...]) -> Files:
+    return {name: text for name, text in files.items() if not any(map(Path(name).match, patterns))}
 
 
 def _same(old: Files, new: Files) -> bool:
@@ -173,19 +168,12 @@ def _with_processor(files: Files, processor: Any, source: Source | None) -> File
         before = _saved(original.save_pretrained)
     except (OSError, ValueError, TypeError):  # it did not come from the source
         before = {}
-    changed = [
-        kind
-        for kind in (_TOKENIZER, _TEMPLATES, _PROCESSOR)
-        if not _same(*(_only(each, kind) for each in (before, now)))
-    ]
+    changed = [kind for kind in _KINDS if not _same(_only(before, kind), _only(now, kind))]
     if _TOKENIZER in changed:
         changed.append(_TEMPLATES)  # the source may have kept its template in tokenizer_config.json
     had_limits = b'"max_pixels"' in files.get(_IMAGES, b"")
-    files = dict(files)
     for kind in changed:
-        for name in _only(files, kind):
-            del files[name]
-        files |= _only(now, kind)
+        files = without(files, kind) | _only(now, kind)
     if _PROCESSOR in changed:
         # Older readers look for each part's own file.
         for part in ("image_processor", "video_processor"):

@@ -9,18 +9,14 @@ import torch
 import xxhash
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 
 from ..models.source import Source
 from ..runtime.errors import UserError
 from .stored import Stored, as_bytes, held, open_safetensors
 
 # In order of preference. Many repositories hold the same weights in several of these, and in others.
-_ENTRIES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+_ENTRIES = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)
 
 
 def _listed(entry: Path) -> list[str]:
@@ -38,14 +34,15 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in _listed(entry)] if entry else []
 
 
-def has_weights(folder: Path) -> bool:
+def complete_files(folder: Path) -> list[Path]:
+    """The same if all are there, else nothing."""
     files = weight_files(folder)
-    return bool(files) and all(file.is_file() for file in files)
+    return files if all(file.is_file() for file in files) else []
 
 
 def fetch_weights(source: Source) -> None:
     """Have one copy of the weights in `source.folder`. No collective."""
-    if not has_weights(source.folder) and not Path(source.name).is_dir():
+    if not complete_files(source.folder) and not Path(source.name).is_dir():
         try:
             _download(source)
         except OSError as error:
@@ -80,14 +77,10 @@ def open_file(path: Path) -> dict[str, Stored]:
     return {name: held(value) for name, value in state.items() if isinstance(value, torch.Tensor)}
 
 
-def open_weights(folder: Path) -> dict[str, Stored]:
-    """The weights, under their names on disk."""
-    return {name: tensor for file in weight_files(folder) for name, tensor in open_file(file).items()}
-
-
 def weights_at_hand(source: Source | None) -> dict[str, Stored]:
-    """The source's weights if they need no download, else nothing."""
-    return open_weights(source.folder) if source and has_weights(source.folder) else {}
+    """The source's weights under their names on disk if they need no download, else nothing."""
+    files = complete_files(source.folder) if source else []
+    return {name: tensor for file in files for name, tensor in open_file(file).items()}
 
 
 def fingerprint(weights: dict[str, Stored]) -> str:

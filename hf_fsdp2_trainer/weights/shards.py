@@ -23,14 +23,11 @@ _DONE, _BUSY = -1, -2
 _BUSY_SECONDS = 1.0
 
 
-def units(model: nn.Module) -> list[FSDPModule]:
-    return [module for module in model.modules() if isinstance(module, FSDPModule)]
-
-
 def reshard(model: nn.Module) -> None:
     """Drop what is gathered, so that `model.parameters()` are the shards again."""
-    for unit in units(model):
-        unit.reshard()
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
 
 
 def model_tensors(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -12,31 +12,13 @@ from typing import Any
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import _TYPES as _DTYPES
 
 from ..runtime import activity
 from ..runtime.errors import UserError
 from ..runtime.region import Box, Region
 
 BLOCK_BYTES = 32 * 2**20
-
-_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "C64": torch.complex64,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U64": torch.uint64,
-    "U32": torch.uint32,
-    "U16": torch.uint16,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
@@ -123,14 +105,14 @@ def joined(boxes: Sequence[tuple[Sequence[int], Stored]]) -> Stored:
 
 
 def computed(
-    outputs: Mapping[str, torch.Tensor], compute: Callable[[], Mapping[str, torch.Tensor]], latest: dict
-) -> dict[str, Stored]:
+    outputs: Mapping[Any, torch.Tensor], compute: Callable[[], Mapping[Any, torch.Tensor]], latest: dict
+) -> dict[Any, Stored]:
     """Tensors that come out of one computation, shaped like `outputs`.
 
     Computations that share `latest` keep only the newest result between them.
     """
 
-    def stored(name: str) -> Stored:
+    def stored(name: Any) -> Stored:
         def read(start: int, stop: int) -> torch.Tensor:
             if compute not in latest:
                 latest.clear()

@@ -19,7 +19,7 @@ from hf_fsdp2_trainer.checkpoint import folder as folder_module
 from hf_fsdp2_trainer.checkpoint import format as format_module
 from hf_fsdp2_trainer.checkpoint import lock, writer
 from hf_fsdp2_trainer.checkpoint.format import WEIGHTS, Checkpoint
-from hf_fsdp2_trainer.models import hub
+from hf_fsdp2_trainer.models import source as source_module
 from hf_fsdp2_trainer.runtime import host_memory, ranks
 from hf_fsdp2_trainer.runtime.errors import Failure, UserError
 from hf_fsdp2_trainer.trainer.core import FSDP2Trainer
@@ -228,7 +228,7 @@ def test_a_hub_model_that_is_not_downloaded_yet_and_then_gets_a_new_commit(done,
         return FSDP2Trainer.from_recipe(done.recipe, overrides, _load_late=True)  # as the command does
 
     def work():
-        hub.snapshot_download, weights_module.hf_hub_download = snapshot, download
+        source_module.snapshot_download, weights_module.hf_hub_download = snapshot, download
         finish(start(), stop_at=2)
         head[0] = "bbb"
         with pytest.raises(UserError, match="revision was aaa and is now bbb"):

@@ -11,7 +11,6 @@ import torch.distributed as dist
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from hf_fsdp2_trainer import cli
-from hf_fsdp2_trainer.models import hub
 from hf_fsdp2_trainer.recipe.loading import load_recipe
 from hf_fsdp2_trainer.step.runner import StepRunner
 from tests import tiny
@@ -199,6 +198,8 @@ def test_overrides(recipe):
     [(GatedRepoError, "Accept its licence"), (RepositoryNotFoundError, "Check the spelling")],
 )
 def test_a_model_that_the_hub_refuses(recipe, capfd, monkeypatch, error, said):
-    monkeypatch.setattr(hub, "snapshot_download", MagicMock(side_effect=error("no", response=MagicMock())))
+    monkeypatch.setattr(
+        "hf_fsdp2_trainer.models.source.snapshot_download", MagicMock(side_effect=error("no", response=MagicMock()))
+    )
     assert Ranks(2, lambda: cli.run(["train", str(recipe), "model.name=someone/model"])).results() == [2, 2]
     assert capfd.readouterr().err.count(said) == 1

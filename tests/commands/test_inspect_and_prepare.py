@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM
 
 from hf_fsdp2_trainer.commands import inspect, prepare, recipes
 from hf_fsdp2_trainer.data.cache import workers
-from hf_fsdp2_trainer.models import hub
 from hf_fsdp2_trainer.recipe.loading import load_recipe
 from hf_fsdp2_trainer.runtime.errors import UserError
 from hf_fsdp2_trainer.weights import pretrained
@@ -113,7 +112,7 @@ def test_prepare_downloads_one_copy_of_the_weights(model, tmp_path, monkeypatch)
             raise EntryNotFoundError(file)
         return download(name, revision, allow_patterns=[file]) / file
 
-    monkeypatch.setattr(hub, "snapshot_download", download)
+    monkeypatch.setattr("hf_fsdp2_trainer.models.source.snapshot_download", download)
     monkeypatch.setattr(pretrained, "snapshot_download", download)
     monkeypatch.setattr(pretrained, "hf_hub_download", download_one)
     assert prepare.run(recipe(tmp_path, "owner/model", chats(2))) == 0

@@ -21,7 +21,7 @@ def run(device, recompute, offload):
         return hidden + gate.tanh() * value
 
     hidden, inputs = torch.randn(512, 256, device=device), []
-    with offloading(blocks) if offload else torch.enable_grad():
+    with offloading() if offload else torch.enable_grad():
         for linear in blocks:
             inputs.append(weakref.ref(hidden.untyped_storage()))
             hidden = checkpoint(block, linear, hidden, use_reentrant=False) if recompute else block(linear, hidden)
