@@ -18,4 +18,5 @@ _PATH_AS_TEXT = BeforeValidator(lambda value: os.fspath(value) if isinstance(val
 Count = Annotated[int, Field(gt=0), BeforeValidator(_not_a_switch)]
 CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_not_a_switch)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_switch)]
+PositiveOrZero = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_switch)]
 PathText = Annotated[str, Field(min_length=1), _PATH_AS_TEXT]

@@ -1,6 +1,6 @@
 """Cross-entropy on labelled positions alone, a chunk of them at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -44,55 +44,97 @@ class _Finish:
         return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
 
 
+class _HeadGradients:
+    """Those of a linear head's input, weight and bias, summed over the chunks."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Any, needs: Sequence[bool]) -> None:
+        self.dtype = weight.dtype
+        self.hidden = torch.empty_like(hidden) if needs[0] else None
+        self.weight = torch.zeros_like(weight, dtype=torch.float32) if needs[1] else None
+        self.bias = torch.zeros_like(bias, dtype=torch.float32) if needs[2] else None
+
+    def add(self, rows: slice, grad: Tensor, hidden: Tensor, weight: Tensor) -> None:
+        """`grad` is by the logits of these rows."""
+        if self.hidden is not None:
+            self.hidden[rows] = grad @ weight
+        if self.weight is not None:
+            _add_product(self.weight, grad.T, hidden[rows])
+        if self.bias is not None:
+            self.bias += grad.sum(0, dtype=torch.float32)
+
+    def scaled(self, scale: Tensor | float) -> list[Tensor | None]:
+        sums = (self.hidden, self.weight, self.bias)
+        return [None if grad is None else grad.mul_(scale).to(self.dtype) for grad in sums]
+
+
+def _chunks(count: int) -> list[slice]:
+    return [slice(start, start + CHUNK_TOKENS) for start in range(0, count, CHUNK_TOKENS)]
+
+
 class _LinearLoss(torch.autograd.Function):
     """The summed loss of a linear head. Gradients are made while each chunk's logits are at hand."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         hidden, weight, bias, targets, finish, with_gradients = inputs
-        need_hidden, need_weight, need_bias = (with_gradients and need for need in ctx.needs_input_grad[:3])
         total = hidden.new_zeros((), dtype=torch.float32)
-        grad_hidden = torch.empty_like(hidden) if need_hidden else None
-        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if need_weight else None
-        grad_bias = torch.zeros_like(bias, dtype=torch.float32) if need_bias else None
-        for start in range(0, len(hidden), CHUNK_TOKENS):
-            rows = slice(start, start + CHUNK_TOKENS)
-            loss, grad = _chunk(linear(hidden[rows], weight, bias), targets[rows, None], finish, with_gradients)
-            total += loss
-            if grad_hidden is not None:
-                grad_hidden[rows] = grad @ weight
-            if grad_weight is not None:
-                _add_product(grad_weight, grad.T, hidden[rows])
-            if grad_bias is not None:
-                grad_bias += grad.sum(0, dtype=torch.float32)
+        ctx.gradients = _HeadGradients(hidden, weight, bias, [with_gradients and each for each in ctx.needs_input_grad])
+        for rows in _chunks(len(hidden)):
+            losses, grad = _chunk(linear(hidden[rows], weight, bias), targets[rows, None], finish, with_gradients)
+            total += losses.sum()
+            ctx.gradients.add(rows, grad, hidden, weight)
             del grad
-        ctx.gradients, ctx.dtype = [grad_hidden, grad_weight, grad_bias], weight.dtype
         return total
 
     @staticmethod
     def backward(ctx: Any, *scale: Tensor) -> tuple[Any, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        scaled = [None if grad is None else grad.mul_(scale[0]).to(ctx.dtype) for grad in gradients]
-        return (*scaled, None, None, None)
+        return (*gradients.scaled(scale[0]), None, None, None)
+
+
+class _LinearTokenLosses(torch.autograd.Function):
+    """Each token's loss. Its weight is known only in the backward pass, which makes all chunks but the last again."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        hidden, weight, bias, targets, ctx.finish, with_gradients = inputs
+        ctx.save_for_backward(hidden, weight, bias, targets)
+        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+        for rows in _chunks(len(hidden)):
+            keep = with_gradients and rows.stop >= len(hidden)
+            losses[rows], ctx.last = _chunk(linear(hidden[rows], weight, bias), targets[rows, None], ctx.finish, keep)
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, *scales: Tensor) -> tuple[Any, ...]:
+        hidden, weight, bias, targets = ctx.saved_tensors
+        gradients = _HeadGradients(hidden, weight, bias, ctx.needs_input_grad)
+        for rows in reversed(_chunks(len(hidden))):
+            grad, ctx.last = ctx.last, None
+            if grad is None:
+                _, grad = _chunk(linear(hidden[rows], weight, bias), targets[rows, None], ctx.finish, True)
+            gradients.add(rows, grad.mul_(scales[0][rows, None]), hidden, weight)
+            del grad
+        return (*gradients.scaled(1), None, None, None)
 
 
 def _chunk(logits: Tensor, targets: Tensor, finish: _Finish, with_gradient: bool) -> tuple[Tensor, Any]:
-    """The loss and its gradient by the logits, worked out in place."""
+    """Each row's loss and its gradient by the logits, worked out in place."""
     dtype = logits.dtype
     logits = finish(logits).float()
     slope = 1 - (logits / finish.cap).square_() if finish.cap and with_gradient else None
     logits -= logits.amax(1, keepdim=True)
     picked = logits.gather(1, targets)
     sums = logits.exp_().sum(1, keepdim=True)
-    loss = (sums.log() - picked).sum()
+    losses = (sums.log() - picked).squeeze(1)
     if not with_gradient:
-        return loss, None
+        return losses, None
     grad = logits.div_(sums).scatter_add_(1, targets, torch.full_like(picked, -1))
     if slope is not None:
         grad *= slope
     if finish.scale != 1:
         grad *= finish.scale
-    return loss, grad.to(dtype)
+    return losses, grad.to(dtype)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -105,7 +147,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 class ChunkedHead:
-    """Runs a causal model and returns its summed loss, with no `[tokens, vocabulary]` tensor.
+    """Runs a causal model and returns its loss, with no `[tokens, vocabulary]` tensor.
 
     The loss is taken in hooks on the head, where FSDP has its weight gathered, and leaves both the head and
     the root as an output, since that is where FSDP waits for the backward pass.
@@ -120,9 +162,17 @@ class ChunkedHead:
         """False takes the loss from the model's own logits."""
 
     def cross_entropy(self, inputs: Mapping[str, Any], positions: Tensor, targets: Tensor) -> Tensor:
+        """Summed over the targets."""
+        return self._run(inputs, positions, targets, summed=True)
+
+    def log_probs(self, inputs: Mapping[str, Any], positions: Tensor, targets: Tensor) -> Tensor:
+        """Of each target."""
+        return -self._run(inputs, positions, targets, summed=False)
+
+    def _run(self, inputs: Mapping[str, Any], positions: Tensor, targets: Tensor, *, summed: bool) -> Tensor:
         if not self.chunked:
             logits = self.model(**inputs).logits.flatten(0, 1)
-            return cross_entropy(logits[positions].float(), targets, reduction="sum")
+            return cross_entropy(logits[positions].float(), targets, reduction="sum" if summed else "none")
         found: dict[str, Tensor] = {}
 
         def starve_head(head: nn.Module, args: Any) -> Any:
@@ -130,7 +180,7 @@ class ChunkedHead:
             return (args[0][:, :0],)
 
         def take_loss(head: nn.Module, args: Any, no_logits: Tensor) -> Any:
-            found["loss"] = self._of_hidden(found.pop("hidden"), targets)
+            found["loss"] = self._of_hidden(found.pop("hidden"), targets, summed)
             return no_logits.detach(), found["loss"]
 
         with ExitStack() as hooks:
@@ -140,17 +190,19 @@ class ChunkedHead:
             hooks.enter_context(self.model.register_forward_hook(lambda *_: found.pop("loss"), prepend=True))
             return self.model(**inputs)
 
-    def _of_hidden(self, hidden: Tensor, targets: Tensor) -> Tensor:
+    def _of_hidden(self, hidden: Tensor, targets: Tensor, summed: bool) -> Tensor:
         if type(self.module).forward is not nn.Linear.forward:  # an adapter on the head, for one
             chunks = zip(hidden.split(CHUNK_TOKENS), targets.split(CHUNK_TOKENS), strict=True)
-            return torch.stack([checkpoint(self._of_any_head, *c, use_reentrant=False) for c in chunks]).sum()
+            losses = torch.cat([checkpoint(self._of_any_head, *c, use_reentrant=False) for c in chunks])
+            return losses.sum() if summed else losses
         kind = hidden.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self.module.weight.dtype
         tensors = [t if t is None else t.to(dtype) for t in (hidden, self.module.weight, self.module.bias)]
-        return _LinearLoss.apply(*tensors, targets, self.finish, torch.is_grad_enabled())
+        function = _LinearLoss if summed else _LinearTokenLosses
+        return function.apply(*tensors, targets, self.finish, torch.is_grad_enabled())
 
     def _of_any_head(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return cross_entropy(self.finish(self.module.forward(hidden)).float(), targets, reduction="sum")
+        return cross_entropy(self.finish(self.module.forward(hidden)).float(), targets, reduction="none")
 
     def probe(self, device: torch.device) -> bool:
         """Feed known logits through the model's own ending, on every rank, and compare it with ours.

@@ -77,6 +77,14 @@ def test_the_chunked_loss_is_the_models_own(tmp_path, monkeypatch, family, chang
         model(input_ids=ids, labels=labels).loss,
     ]
     torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, list(model.parameters()))) for loss in losses])
+    log_probs = [
+        ours.log_probs({"input_ids": ids}, positions, targets),
+        -cross_entropy(model(input_ids=ids).logits.flatten(0, 1)[positions], targets, reduction="none"),
+    ]
+    weights = torch.linspace(-1, 1, len(targets)) / len(targets)
+    torch.testing.assert_close(
+        *[(each, torch.autograd.grad(each, [*model.parameters()], weights)) for each in log_probs]
+    )
 
 
 def test_an_ending_that_we_do_not_know_gets_whole_logits(tmp_path):
@@ -86,4 +94,7 @@ def test_an_ending_that_we_do_not_know_gets_whole_logits(tmp_path):
     assert not ours.probe(CPU)
     torch.testing.assert_close(
         ours.cross_entropy({"input_ids": ids}, *labelled(ids)) / 19, model(input_ids=ids, labels=ids).loss
+    )
+    torch.testing.assert_close(
+        -ours.log_probs({"input_ids": ids}, *labelled(ids)).mean(), model(input_ids=ids, labels=ids).loss
     )

@@ -15,6 +15,21 @@ from .packing import Round, busy_and_elapsed, deal
 from .prefixes import SharedPrefixes, share_prefixes
 from .schedule import Schedule
 
+Decoded = list[tuple[int, Example, dict[str, Any]]]
+"""Each example, with its index before it and what the codec made of it after it."""
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """The pairs of answers in a micro-batch."""
+
+    indices: tuple[int, ...]
+    """Among the examples."""
+    mean_chosen_tokens: float = 1.0
+    """The labels of a chosen answer, on average over the whole step."""
+    reference: Tensor | None = None
+    """`[pairs, 2]`, on the host: the reference's log-probabilities."""
+
 
 @dataclass(frozen=True)
 class MicroBatch:
@@ -27,11 +42,18 @@ class MicroBatch:
     targets: Tensor
     prefixes: SharedPrefixes | None = None
     """With it, `inputs` and `positions` are of the short row, and `lengths` still of whole examples."""
+    pairs: Pairs | None = None
+    """With it, `lengths` has two entries for each example: the prompt with its chosen and its rejected answer."""
+    owners: Tensor | None = None
+    """With `pairs`, which entry of `lengths` each target belongs to."""
 
     def map(self, move: Any) -> "MicroBatch":
         inputs = {key: move(value) if isinstance(value, Tensor) else value for key, value in self.inputs.items()}
         prefixes = self.prefixes and SharedPrefixes(move(self.prefixes.kept), move(self.prefixes.spread))
-        return MicroBatch(inputs, self.lengths, move(self.positions), move(self.targets), prefixes)
+        labels = {
+            key: move(each) for key in ("positions", "targets", "owners") if (each := getattr(self, key)) is not None
+        }
+        return replace(self, inputs=inputs, prefixes=prefixes, **labels)
 
 
 @dataclass(frozen=True)
@@ -85,13 +107,11 @@ def join(examples: list[Example], extras: dict[str, Any] | None = None) -> Micro
     return MicroBatch(inputs | (extras or {}), tuple(map(len, rows)), positions, targets[positions])
 
 
-def _shortened(batch: MicroBatch, examples: list[Example]) -> MicroBatch:
-    if len(examples) < 2 or any(example.media for example in examples):  # two images have the same tokens
+def shortened(batch: MicroBatch, prefixes: SharedPrefixes | None) -> MicroBatch:
+    if prefixes is None:
         return batch
-    if (prefixes := share_prefixes([example.input_ids for example in examples])) is None:
-        return batch
-    inputs = {key: value[..., prefixes.kept] for key, value in batch.inputs.items()}
-    return MicroBatch(inputs, batch.lengths, prefixes.spread[batch.positions], batch.targets, prefixes)
+    short = {key: batch.inputs[key][..., prefixes.kept] for key in ("input_ids", "position_ids")}
+    return replace(batch, inputs=batch.inputs | short, positions=prefixes.spread[batch.positions], prefixes=prefixes)
 
 
 @dataclass(frozen=True)
@@ -107,8 +127,11 @@ class Steps:
     data_rank: int
     data_size: int
 
+    def _costs_of(self, indices: np.ndarray) -> list[float]:
+        return self.costs.of(self.examples, indices)
+
     def _deal(self, indices: np.ndarray) -> tuple[list[Round], list[float]]:
-        costs = self.costs.of(self.examples, indices)
+        costs = self._costs_of(indices)
         return deal(self.examples.lengths[indices].tolist(), costs, self.data_size, self.budget), costs
 
     def __getitem__(self, key: tuple[int, int]) -> Step:
@@ -120,16 +143,25 @@ class Steps:
         return Step(batches, len(indices), tokens, labels, tuple(indices.tolist()), bad)
 
     def _micro_batch(self, indices: list[int], bad: dict[int, str]) -> MicroBatch:
-        examples, decoded = [], []
+        found: Decoded = []
         for index in indices:
             example = self.examples[index]
             try:
-                decoded.append(self.codec.decode(example.input_ids, example.media) if self.codec else {})
-                examples.append(example)
+                decoded = self.codec.decode(example.input_ids, example.media) if self.codec else {}
+                found.append((index, example, decoded))
             except BadRow as error:
                 bad[index] = f"{example.where}: {error}"
-        extras = self.codec.collate(decoded, packed=True) if self.codec and examples else None
-        return _shortened(join(examples, extras), examples)
+        return self._joined(found)
+
+    def _joined(self, found: Decoded) -> MicroBatch:
+        examples = [example for _, example, _ in found]
+        batch = join(examples, self._collated([decoded for _, _, decoded in found]))
+        if len(examples) < 2 or any(example.media for example in examples):  # two images have the same tokens
+            return batch
+        return shortened(batch, share_prefixes([example.input_ids for example in examples]))
+
+    def _collated(self, decoded: list[dict[str, Any]]) -> dict[str, Any] | None:
+        return self.codec.collate(decoded, packed=True) if self.codec and decoded else None
 
     def busy_share(self, sample: int = 50) -> float:
         """The share of the time that the mean rank has work, over the first steps."""

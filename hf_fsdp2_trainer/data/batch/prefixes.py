@@ -27,7 +27,7 @@ class SharedPrefixes:
         return cls(torch.arange(tokens), torch.arange(tokens))
 
 
-def share_prefixes(rows: Sequence[np.ndarray]) -> SharedPrefixes | None:
+def share_prefixes(rows: Sequence[np.ndarray], least_saving: float = LEAST_SAVING) -> SharedPrefixes | None:
     """None if there is too little to gain."""
     starts = [0, *accumulate(map(len, rows))]
     source = np.arange(starts[-1])
@@ -36,7 +36,7 @@ def share_prefixes(rows: Sequence[np.ndarray]) -> SharedPrefixes | None:
         count = _common(rows[before], rows[row])
         source[starts[row] : starts[row] + count] = source[starts[before] : starts[before] + count]
     kept, spread = np.unique(source, return_inverse=True)
-    if len(kept) > (1 - LEAST_SAVING) * len(source):
+    if len(kept) > (1 - least_saving) * len(source):
         return None
     return SharedPrefixes(torch.from_numpy(kept), torch.from_numpy(spread))
 

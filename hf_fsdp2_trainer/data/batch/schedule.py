@@ -1,7 +1,9 @@
 """Which examples make up each optimizer step: a function of the data, the seed and the step alone."""
 
 import functools
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
@@ -29,11 +31,32 @@ class Schedule:
         whole, rest = divmod(self.examples, self.batch_size)
         return whole + bool(rest and not self.drop_last)
 
+    def steps_in_run(self, max_steps: int, epochs: float) -> int:
+        """As the stock Trainer counts them."""
+        return max_steps if max_steps > 0 else math.ceil(epochs * len(self))
+
     def examples_of(self, epoch: int, step: int) -> np.ndarray:
         start = step * self.batch_size
         if self.seed is None:
             return np.arange(start, min(start + self.batch_size, self.examples))
         return _shuffled(self.examples, self.seed, epoch)[start : start + self.batch_size]
+
+
+@dataclass(frozen=True)
+class ListedSchedule(Schedule):
+    """One epoch of steps that are already chosen."""
+
+    steps: list[np.ndarray] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, steps: list[np.ndarray]) -> Self:
+        return cls(sum(map(len, steps)), max(map(len, steps)), None, steps=steps)
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def examples_of(self, epoch: int, step: int) -> np.ndarray:
+        return self.steps[step]
 
 
 @functools.lru_cache(maxsize=1)
