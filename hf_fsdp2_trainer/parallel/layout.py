@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ..runtime.errors import UserError
+from .context import ContextGroup
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,11 @@ class Layout:
     rank: int
     mesh: DeviceMesh
     """What FSDP shards over: one `shard` axis, or `(replicate, shard)`."""
+    context: ContextGroup
+    """Who shares this rank's micro-batches. It has no bearing on the weights."""
 
     @classmethod
-    def of(cls, device: torch.device, replicas: int = 1) -> Self:
+    def of(cls, device: torch.device, replicas: int = 1, context_parallel: int = 1) -> Self:
         """For the process group that this rank has joined. Collective."""
         world_size = dist.get_world_size()
         if world_size % replicas:
@@ -33,7 +36,8 @@ class Layout:
                 "Each replica is sharded over as many ranks as the others. Choose a divisor, such as 1."
             )
         shards = world_size // replicas
-        return cls(device, replicas, shards, dist.get_rank(), _mesh(dist.group.WORLD, device.type, replicas, shards))
+        mesh = _mesh(dist.group.WORLD, device.type, replicas, shards)
+        return cls(device, replicas, shards, dist.get_rank(), mesh, ContextGroup.of(context_parallel))
 
     @property
     def world_size(self) -> int:
@@ -41,21 +45,33 @@ class Layout:
 
     @property
     def data_size(self) -> int:
-        """Among how many a step's examples are dealt."""
-        return self.world_size
+        """Among how many a step's examples are dealt: ranks, or context groups."""
+        return self.token_size // self.context.size
 
     @property
     def data_rank(self) -> int:
-        """Which of them this rank is. It decides the rank's examples and its seed."""
+        """Which of them this rank is, or is in. It decides the rank's examples."""
+        return self.token_rank // self.context.size
+
+    @property
+    def token_size(self) -> int:
+        """How many ranks have tokens of their own in a forward pass."""
+        return self.world_size
+
+    @property
+    def token_rank(self) -> int:
+        """Which of them this rank is. It decides the rank's dropout, and the prompts that it answers."""
         return self.rank
 
     def __str__(self) -> str:
-        return f"replicate {self.replicas} x " * (self.replicas > 1) + f"shard {self.shards}"
+        context = f", context groups of {self.context.size}" * (self.context.size > 1)
+        return f"replicate {self.replicas} x " * (self.replicas > 1) + f"shard {self.shards}{context}"
 
     def set_timeout(self, seconds: float) -> None:
-        """The groups of a two-axis mesh don't inherit the job's timeout."""
+        """The groups of a two-axis mesh, and context groups, don't inherit the job's timeout."""
         setter = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # its name in 2.11
-        for group in self.mesh.get_all_groups() if self.mesh.ndim > 1 else ():
+        groups = self.mesh.get_all_groups() if self.mesh.ndim > 1 else []
+        for group in filter(None, [*groups, self.context.group]):
             setter(timedelta(seconds=seconds), group)
 
 

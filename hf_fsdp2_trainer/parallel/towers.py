@@ -5,6 +5,9 @@ Before each forward pass the ranks agree, on the host, whether any of them has p
 tower exactly once: on its images and videos together, or on one blank token's worth of patches, of which
 it keeps zero rows. Those rows take the same way through the model as real ones, so the backward pass has
 the same collectives in the same order everywhere, and adds exact zeros to the gradients.
+
+In a context group, the ranks run the tower on equal shares of the row's frames. Each then sends the features on to
+the ranks that hold their tokens.
 """
 
 from typing import Any
@@ -17,12 +20,16 @@ from ..models.families.base import Family
 from ..models.names import unwrap
 from ..runtime import ranks
 from ..runtime.errors import UserError
+from .context import ALONE, ContextGroup
+
+ROUTES = "feature_routes"
+"""Among the model's inputs: how many features this rank sends to each rank of its group, and gets from each."""
 
 # What a rank is about to do. `generate` runs the tower on its own, ahead of the first forward pass.
 _TEXT, _PIXELS, _TOWER_ALONE = 0, 1, 2
 
 
-def keep_towers_in_step(model: nn.Module) -> None:
+def keep_towers_in_step(model: nn.Module, context: ContextGroup = ALONE) -> None:
     """Call once, after sharding. Does nothing to a text model."""
     plain: Any = unwrap(model)
     if not has_tower(getattr(plain, "config", None)):
@@ -32,14 +39,14 @@ def keep_towers_in_step(model: nn.Module) -> None:
     if family is None:
         body.register_forward_pre_hook(_refuse_uneven_inputs, with_kwargs=True)
         return
-    hooks = _InStep(family)
+    hooks = _InStep(family, context)
     body.register_forward_pre_hook(hooks.before_body, with_kwargs=True)
     getattr(body, family.image_modules[0]).register_forward_pre_hook(hooks.before_tower, prepend=True)
 
 
 class _InStep:
-    def __init__(self, family: Family) -> None:
-        self.family = family
+    def __init__(self, family: Family, context: ContextGroup) -> None:
+        self.family, self.context = family, context
         self.agreed = False
 
     def before_tower(self, tower: nn.Module, args: Any) -> None:
@@ -54,6 +61,9 @@ class _InStep:
         if anyone == _TEXT:
             return None
         encoded = self._encode(body, args, kwargs, has_pixels=has_pixels)
+        if routes := kwargs.pop(ROUTES, None):
+            exchange = self.context.exchange
+            encoded["image"] = family.select(encoded["image"], lambda each: [exchange(torch.cat(each), *routes)])
         given = kwargs.get("mm_encoder_outputs") or {}
         return args, {**kwargs, **dict.fromkeys(family.pixel_keys), "mm_encoder_outputs": encoded | given}
 

@@ -1,6 +1,6 @@
 """The `data` section of a recipe."""
 
-from dataclasses import field
+from dataclasses import field, replace
 from typing import Any, Literal
 
 from pydantic.dataclasses import dataclass
@@ -40,7 +40,7 @@ class DataConfig:
     batch_tokens: Count | None = None
     """Sets the batch size to this over the mean length of an example."""
     micro_batch_tokens: Count | None = None
-    """Most tokens in one forward pass on one rank. None is `max_length`."""
+    """Most tokens in one forward pass on one rank. None is `max_length / context_parallel`, rounded up."""
     shuffle: bool = True
     on_bad_row: Literal["stop", "skip"] = "stop"
     """`skip` still stops when over 5% of a source is bad."""
@@ -59,3 +59,8 @@ class DataConfig:
     def token_budget(self) -> int:
         """Most tokens in one forward pass on one rank."""
         return self.micro_batch_tokens or self.max_length
+
+    def for_group(self, ranks: int) -> "DataConfig":
+        """With the token budget of so many ranks together, which share a micro-batch."""
+        each = self.micro_batch_tokens or -(-self.max_length // ranks)
+        return replace(self, micro_batch_tokens=each * ranks) if ranks > 1 else self

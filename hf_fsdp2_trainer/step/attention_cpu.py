@@ -1,22 +1,19 @@
 """Packed attention on CPU as one operator, so that there, as on a GPU, a compiled block has one graph."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-
-def window_mask(query: Tensor, window: int | None) -> Tensor | None:
-    length = query.shape[2]
-    if not window or length <= window:
-        return None
-    seen = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
-    return query.new_zeros(length, length).masked_fill(~seen, -torch.inf)
+from .tiles import Tile, tiles_of
 
 
-def _spans(bounds: Tensor) -> list[slice]:
-    return [slice(start, end) for start, end in pairwise(bounds.tolist())]
+def _tiles(query: Tensor, bounds: Tensor, window: int | None) -> Iterator[Tile]:
+    """Those of every example, by their places in the row."""
+    for start, end in pairwise(bounds.tolist()):
+        yield from tiles_of(query[:, :, start:end], window, offset=start)
 
 
 @torch.library.custom_op("hf_fsdp2::packed_attention", mutates_args=())
@@ -24,13 +21,11 @@ def attend_on_cpu(
     query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float | None, window: int | None
 ) -> tuple[Tensor, Tensor]:
     output, sums = _outputs(query, key, value, bounds, scale, window)
-    for span in _spans(bounds):
-        q, k, v = (tensor[:, :, span] for tensor in (query, key, value))
-        mask = window_mask(q, window)
-        attended, sums[:, :, span] = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-            q, k, v, 0.0, mask is None, attn_mask=mask, scale=scale
+    for rows, keys, mask in _tiles(query, bounds, window):
+        attended, sums[:, :, rows] = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            query[:, :, rows], key[:, :, keys], value[:, :, keys], 0.0, mask is None, attn_mask=mask, scale=scale
         )
-        output[:, span] = attended.transpose(1, 2)
+        output[:, rows] = attended.transpose(1, 2)
     return output, sums
 
 
@@ -44,15 +39,15 @@ def _backward(
     grad: Tensor, saved: list[Tensor], bounds: Tensor, scale: float | None, window: int | None
 ) -> list[Tensor]:
     query, key, value, output, sums = saved
-    grads = _gradients(grad, saved)
-    for span in _spans(bounds):
-        pieces = [t[:, :, span] for t in (grad.transpose(1, 2), query, key, value, output.transpose(1, 2), sums)]
-        mask = window_mask(pieces[1], window)
+    grads = [each.zero_() for each in _gradients(grad, saved)]
+    tensors = grad.transpose(1, 2), query, key, value, output.transpose(1, 2), sums
+    for rows, keys, mask in _tiles(query, bounds, window):
+        pieces = [t[:, :, span] for t, span in zip(tensors, (rows, rows, keys, keys, rows, rows), strict=True)]
         parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
             *pieces, 0.0, mask is None, attn_mask=mask, scale=scale
         )
-        for whole, part in zip(grads, parts, strict=True):
-            whole[:, :, span] = part
+        for whole, part, span in zip(grads, parts, (rows, keys, keys), strict=True):
+            whole[:, :, span] += part
     return grads
 
 

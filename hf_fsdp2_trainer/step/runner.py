@@ -10,7 +10,7 @@ from ..data.batch.loader import MicroBatch, Step
 from ..parallel.sharded_model import ShardedModel
 from ..runtime import devices
 from ..weights.shards import reshard
-from .attention import packed_attention, why_not_packable
+from .attention import check_splittable, packed_attention, why_not_packable
 from .head import ChunkedHead
 from .objective import Objective
 
@@ -28,6 +28,8 @@ class StepRunner:
         self.sharded, self.objective = sharded, objective
         self.head = ChunkedHead(sharded.model)
         self.why_not_packed = why_not_packable(sharded.model)
+        if sharded.layout.context.size > 1:
+            check_splittable(sharded.model)
         self._device = sharded.layout.device
         self._flash = devices.has_flash_attention(self._device) if flash is None else flash
         self._longest = longest
@@ -68,6 +70,7 @@ class StepRunner:
             flash=self._flash,
             longest=self._longest,
             prefixes=batch.prefixes,
+            context=self.sharded.layout.context,
         )
 
     def _forward(self, batch: MicroBatch) -> dict[str, Tensor]:

@@ -65,9 +65,9 @@ def patch_cost(config: Any, *, frozen: bool = False) -> float:
     return family.work_per_patch() / per_token / (3 if frozen else 1)
 
 
-def worst_case(config: Any, data_config: DataConfig, tokens: int) -> dict[str, Any] | None:
+def worst_case(config: Any, data_config: DataConfig, tokens: int, ranks: int = 1) -> dict[str, Any] | None:
     """The heaviest packed micro-batch: all images, and, as a bound on the loss, all labels."""
     if (family := _known_family(config)) is None:
         return None
-    inputs = family.worst_case(data_config, tokens)
+    inputs = family.worst_case(data_config, tokens, ranks)
     return {**inputs, "labels": inputs["input_ids"].clone()}

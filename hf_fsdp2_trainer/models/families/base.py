@@ -1,7 +1,7 @@
 """What a vision family tells the rest of the trainer."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,6 +16,13 @@ def room_for_media(data: DataConfig) -> int:
     return data.max_length * 3 // 4
 
 
+class Frame(NamedTuple):
+    """The least that the tower can be run on: an image, a tile, or one step of a video."""
+
+    tokens: int
+    inputs: dict[str, torch.Tensor]
+
+
 class Family(ABC):
     """In the methods below, `body` is the module that holds the tower and the language model."""
 
@@ -23,6 +30,8 @@ class Family(ABC):
     """The names in the body of the tower, and then of any projector beside it."""
     pixel_keys: tuple[str, ...]
     """The arguments of the body that make it run the tower."""
+    frame_axis = 0
+    """Along which the inputs of frames are joined."""
 
     def __init__(self, config: Any) -> None:
         self.config, self.vision = config, config.vision_config
@@ -38,10 +47,22 @@ class Family(ABC):
     def encode_nothing(self, body: Any, device: torch.device) -> dict[str, Any]:
         """The same from the smallest image there is, with no rows kept but the graph attached."""
 
+    def select(self, output: Any, pick: Any) -> Any:
+        """The tower's output, with `pick` applied to each list that has one tensor for each image."""
+        return type(output)(pooler_output=pick(output.pooler_output))
+
+    @abstractmethod
+    def frames(self, inputs: dict[str, Any]) -> list[Frame]:
+        """Those of a packed row, in the order of their tokens. Each has the inputs of an image."""
+
+    def as_images(self, input_ids: torch.Tensor) -> torch.Tensor:
+        """The row, with an image's token in every place that a frame fills."""
+        return input_ids
+
     @abstractmethod
     def work_per_patch(self) -> float:
         """Multiplications in a forward pass."""
 
     @abstractmethod
-    def worst_case(self, data: DataConfig, tokens: int) -> dict[str, Any]:
-        """Model inputs of `tokens` tokens, as many of them as possible from images."""
+    def worst_case(self, data: DataConfig, tokens: int, ranks: int) -> dict[str, Any]:
+        """Model inputs of `tokens` tokens, as many as possible from images. The first of `ranks` is dealt the most."""

@@ -12,12 +12,17 @@ from transformers.vision_utils import get_vision_cu_seqlens
 
 from ...data.types import MediaCodec
 from ...recipe.data_config import DataConfig
-from .base import Family, room_for_media
+from .base import Family, Frame, room_for_media
 
 # Attention in the tower grows with the image. Costs are counted for one of about 450 x 450 pixels.
 TYPICAL_PATCHES = 1024
 
 INPUTS = {"image": ("pixel_values", "image_grid_thw"), "video": ("pixel_values_videos", "video_grid_thw")}
+
+
+def _sides(tokens: int) -> tuple[int, int]:
+    """Of a nearly square image of at most so many tokens."""
+    return math.isqrt(tokens), tokens // math.isqrt(tokens)
 
 
 class Qwen2VL(Family):
@@ -78,21 +83,35 @@ class Qwen2VL(Family):
         """Where each image's patches end. Left on the device, they are waited for in every block."""
         return {"cu_seqlens": get_vision_cu_seqlens(grid)}
 
-    def select(self, output: Any, pick: Any) -> Any:
-        """The tower's output, with `pick` applied to each list that has one tensor for each image."""
-        return type(output)(pooler_output=pick(output.pooler_output))
+    def frames(self, inputs: dict[str, Any]) -> list[Frame]:
+        # The tower attends within one step of a video, and knows nothing of its time.
+        by_place, types = {}, self.token_types(inputs["input_ids"])[0]
+        for number, (pixels, grids) in enumerate(INPUTS.values(), start=1):
+            sides = [(h, w) for steps, h, w in inputs[grids].tolist() for _ in range(steps)] if grids in inputs else []
+            places, start = (types == number).nonzero(), 0
+            for height, width in sides:
+                patches = inputs[pixels][start : start + height * width]
+                own = {"pixel_values": patches, "image_grid_thw": torch.tensor([[1, height, width]])}
+                by_place[int(places[start // self.merge**2])] = Frame(height * width // self.merge**2, own)
+                start += height * width
+        return [by_place[place] for place in sorted(by_place)]
+
+    def as_images(self, input_ids: torch.Tensor) -> torch.Tensor:
+        return input_ids.masked_fill(input_ids == self.config.video_token_id, self.config.image_token_id)
 
     def work_per_patch(self) -> float:
         width = self.vision.embed_dim
         return self.vision.depth * width * ((4 + 2 * self.vision.mlp_ratio) * width + 2 * TYPICAL_PATCHES)
 
-    def worst_case(self, data: DataConfig, tokens: int) -> dict[str, Any]:
+    def worst_case(self, data: DataConfig, tokens: int, ranks: int) -> dict[str, Any]:
         largest = data.max_pixels // self.factor**2 if data.max_pixels else room_for_media(data)
         ids: list[int] = []
         grids = []
-        while (count := min(max(largest, 1), tokens - len(ids) - 2)) > 0:
-            rows = math.isqrt(count)
-            columns = count // rows
+        size = math.prod(_sides(max(largest, 1)))
+        # After this one, an image of full size begins just inside the first rank's share.
+        first = int(0.99 * tokens / ranks) % size if ranks > 1 else 0
+        while (count := min(first or size, tokens - len(ids) - 2)) > 0:
+            (rows, columns), first = _sides(count), 0
             ids += [0] + [self.config.image_token_id] * (rows * columns)
             grids.append([1, rows * self.merge, columns * self.merge])
         input_ids = torch.tensor([ids + [0] * (tokens - len(ids))])

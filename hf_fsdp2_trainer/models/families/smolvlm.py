@@ -14,12 +14,13 @@ from ...data.types import BadRow, Media, MediaCodec, MediaKind
 from ...recipe.data_config import DataConfig
 from ...runtime import console
 from ...runtime.errors import UserError
-from .base import CHANGED, Family, room_for_media
+from .base import CHANGED, Family, Frame, room_for_media
 
 
 class SmolVLM(Family):
     image_modules = ("vision_model", "connector")
     pixel_keys = ("pixel_values",)
+    frame_axis = 1
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -42,6 +43,10 @@ class SmolVLM(Family):
         (features,) = self.encode(body, {"pixel_values": pixels})["image"].pooler_output
         return {"image": BaseModelOutputWithPooling(pooler_output=[features[:0]])}
 
+    def frames(self, inputs: dict[str, Any]) -> list[Frame]:
+        tiles = inputs["pixel_values"].split(1, dim=1)
+        return [Frame((tile.shape[-1] // self.factor) ** 2, {"pixel_values": tile}) for tile in tiles]
+
     def work_per_patch(self) -> float:
         vision, width = self.vision, self.vision.hidden_size
         patches = (vision.image_size // vision.patch_size) ** 2
@@ -54,7 +59,7 @@ class SmolVLM(Family):
             raise UserError(f"data.max_pixels is {max_pixels}, and one token covers {self.factor**2} pixels. Raise it.")
         return side
 
-    def worst_case(self, data: DataConfig, tokens: int) -> dict[str, Any]:
+    def worst_case(self, data: DataConfig, tokens: int, ranks: int) -> dict[str, Any]:
         side = self.tile_side(self.vision.image_size, data.max_pixels)
         per_tile = (side // self.factor) ** 2
         tiles = tokens // (per_tile + 2)

@@ -1,0 +1,93 @@
+"""A block's MLP, on a few tokens at a time. Only one chunk's wide activations ever exist."""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ..models.names import unwrap
+from ..models.parts import part_of_module
+from ..runtime.errors import UserError
+from .blocks import Forward, wrap_forward
+from .context import shares
+
+_NAMES = ("mlp", "feed_forward", "block_sparse_moe", "shared_mlp")
+
+
+def apply_mlp_chunks(model: nn.Module, blocks: list[nn.Module], tokens: int) -> None:
+    if problem := why_not_chunkable(model, blocks):
+        raise UserError(f"sharding.mlp_chunk_tokens can't be used with this model: {problem}.\nSet it to null.")
+    wrap_forward(_mlps(model, blocks), lambda forward, _: _in_chunks(forward, tokens))
+
+
+def _mlps(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
+    """Those of the language model."""
+    named = {block: name for name, block in model.named_modules()}
+    own = [block for block in blocks if part_of_module(model, named[block]) == "language"]
+    return [child for block in own for name, child in block.named_children() if name in _NAMES]
+
+
+def why_not_chunkable(model: nn.Module, blocks: list[nn.Module]) -> str | None:
+    if not (mlps := _mlps(model, blocks)):
+        return f"its blocks have no module called {' or '.join(_NAMES)}"
+    if any(len(inspect.signature(mlp.forward).parameters) != 1 for mlp in mlps):
+        return "its MLP takes more than the hidden states"
+    if any(isinstance(module, nn.Conv1d | nn.Conv2d) for mlp in mlps for module in mlp.modules()):
+        return "its MLP has a convolution, which mixes tokens"
+    config: Any = getattr(unwrap(model), "config", None)
+    if hasattr(config, "get_text_config") and getattr(config.get_text_config(), "output_router_logits", False):
+        return "its output_router_logits would be those of single chunks"
+    return None
+
+
+def _in_chunks(forward: Forward, tokens: int) -> Forward:
+    @functools.wraps(forward)
+    def in_chunks(self: nn.Module, hidden: Tensor) -> Any:
+        run, row = functools.partial(forward, self), hidden.flatten(0, -2)[None]
+        if torch.compiler.is_compiling():
+            count = 1
+            while count * tokens < row.shape[1]:  # each count is a graph, so there are few
+                count *= 2
+            outputs = [checkpoint(run, each, use_reentrant=False) for each in row.split(shares(row.shape[1], count), 1)]
+        elif torch.is_grad_enabled():
+            outputs = _checkpoint_each(run, row.split(tokens, 1))
+        else:
+            outputs = [run(chunk) for chunk in row.split(tokens, 1)]
+        if isinstance(outputs[0], Tensor):
+            return torch.cat(outputs, -2).view_as(hidden)
+        first, *scores = (torch.cat(parts, -2) for parts in zip(*outputs, strict=True))  # a router's, for each token
+        return first.view_as(hidden), *scores
+
+    return in_chunks
+
+
+def _checkpoint_each(run: Forward, chunks: tuple[Tensor, ...]) -> list[Any]:
+    """Every chunk is saved before the first one runs.
+
+    A checkpointed block is computed again only as far as the last tensor that it saved. So that pass stops short
+    of the MLP, which runs twice in all, as it does without chunks, and not three times.
+    """
+    anchor = chunks[0].new_empty(0).requires_grad_()
+    holders = [_Holder.apply(anchor, chunk.detach()) for chunk in chunks]
+    # `checkpoint` saves no tensor that is in a list, and still finds the device whose random state it must keep.
+    return [
+        checkpoint(functools.partial(_run_held, run, [chunk], chunk.requires_grad), [holder], use_reentrant=False)
+        for chunk, holder in zip(chunks, holders, strict=True)
+    ]
+
+
+class _Holder(torch.autograd.Function):
+    """Saves a tensor as any operation would, through activation checkpointing or offload. It is in no graph."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, chunk: Tensor) -> Tensor:
+        ctx.save_for_backward(chunk)
+        return anchor.clone()
+
+
+def _run_held(run: Forward, fresh: list[Tensor], requires_grad: bool, holder: list[Any]) -> Any:
+    """The forward pass takes the chunk out of `fresh`. The backward pass gets it from its holder."""
+    return run(fresh.pop() if fresh else holder[0].grad_fn.saved_tensors[0].detach().requires_grad_(requires_grad))
