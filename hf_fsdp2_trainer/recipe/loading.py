@@ -13,7 +13,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 from ruamel.yaml import YAML
 
-from ..runtime.errors import UserError
+from ..runtime.errors import Failure, UserError
 from . import yaml_file
 from .constraints import Positive
 from .data_config import FILE_KINDS, DataConfig
@@ -35,6 +35,7 @@ _SECTIONS: dict[str, Any] = {
     "hardware": Hardware,
 }
 _KEYS = (*_SECTIONS, "lora", "training", "save_every_minutes", "profile")
+_MOST_RANK = 16384  # The width of the largest open models. A higher rank can express nothing more.
 _REQUIRED = ("model.name", "data.train", "training.output_dir")
 # They describe the machine or the launch, or are secret, so the recipe that a run writes leaves them out.
 _NOT_RECORDED = (
@@ -66,6 +67,12 @@ class Recipe:
         from peft import LoraConfig
 
         values = self._checked("lora", self.lora, LoraConfig, lora_alpha=int | float)
+        for rank in (values.get("r", 1), *(values.get("rank_pattern") or {}).values()):
+            if not isinstance(rank, int) or not 0 < rank <= _MOST_RANK:
+                raise UserError(
+                    f"{self.path}: lora.r, and each rank in lora.rank_pattern, is a whole number from 1 to "
+                    f"{_MOST_RANK:,}, not {rank!r}. Usual ranks are 8 to 256."
+                )
         return self.arguments_as(LoraConfig, values, "lora")
 
     def training_values(self) -> dict[str, Any]:
@@ -129,10 +136,14 @@ class Recipe:
         }
         yaml = YAML(pure=True)
         yaml.default_flow_style = False
-        yaml.dump(to_jsonable_python(values), path.with_suffix(".new"))
-        if not (path.exists() and path.samefile(self.path)):  # never over the user's own file
-            path.with_suffix(".new").replace(path)
-        path.with_suffix(".new").unlink(missing_ok=True)
+        try:
+            yaml.dump(to_jsonable_python(values), path.with_suffix(".new"))
+            if not (path.exists() and path.samefile(self.path)):  # never over the user's own file
+                path.with_suffix(".new").replace(path)
+        except OSError as error:
+            raise Failure(f"{path} can't be written: {error.strerror}. Fix that, and run the command again.") from None
+        finally:
+            path.with_suffix(".new").unlink(missing_ok=True)
 
 
 def load_recipe(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:

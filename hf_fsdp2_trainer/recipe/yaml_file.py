@@ -7,12 +7,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML, MappingNode, SequenceNode, YAMLError
 from ruamel.yaml.constructor import DuplicateKeyError
 
 from ..runtime.errors import UserError
 
 _MOST_BYTES = 1 << 20
+_MOST_VALUES = 100_000
+_MOST_LEVELS = 32
 _TEXT_KEYS = {
     *("model.name", "model.revision", "model.chat_template", "data.system", "data.cache_dir"),
     *("training.output_dir", "training.run_name"),
@@ -50,10 +52,10 @@ def nearest(word: str, known: Iterable[str]) -> str:
 def read(path: Path) -> dict[str, Any]:
     """YAML 1.2, in which `2e-5` is a number and `no` is a word."""
     try:
-        values = YAML(typ="safe", pure=True).load(_text_of(path))
-    except (YAMLError, RecursionError, ValueError) as error:
-        if isinstance(error, UserError):
-            raise
+        values = _parse(_text_of(path), str(path))
+    except UserError:
+        raise
+    except (YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error)
         remedy = "Indent with spaces, and put quotes around text that has a colon or starts with a sign."
@@ -64,6 +66,31 @@ def read(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not a recipe. It needs the sections model, data and training.")
     values = _lower_keys(values, path)
     return {key: _lower_keys(value, path) if isinstance(value, dict) else value for key, value in values.items()}
+
+
+def _parse(text: str, where: str) -> Any:
+    """A few lines of aliases can stand for more than memory holds, so they are counted before they are followed."""
+    too_deep = f"{where} is nested deeper than the limit of {_MOST_LEVELS} levels, or has an alias to itself."
+    try:
+        pending = [(YAML(typ="safe", pure=True).compose(text), 0)]
+    except RecursionError:
+        raise UserError(too_deep) from None
+    values = characters = 0
+    while pending:
+        node, level = pending.pop()
+        if isinstance(node, MappingNode | SequenceNode):
+            inner = node.value if isinstance(node, SequenceNode) else [each for pair in node.value for each in pair]
+            pending += [(each, level + 1) for each in inner]
+            values += len(inner)
+        elif node is not None:
+            characters += len(node.value)
+        if level > _MOST_LEVELS:
+            raise UserError(too_deep)
+        if values > _MOST_VALUES or characters > _MOST_BYTES:
+            raise UserError(
+                f"{where}, with its aliases written out, is over the limit of {_MOST_VALUES:,} values or 1 MiB of text."
+            )
+    return YAML(typ="safe", pure=True).load(text)
 
 
 def _text_of(path: Path) -> str:
@@ -109,6 +136,7 @@ def override(values: dict[str, Any], overrides: Sequence[str]) -> None:
                 home[parent] = {"path": home[parent]}
             elif not isinstance(home[parent], dict):
                 raise UserError(f"{item}: {'.'.join(parents[:depth])} has no keys of its own. Set it whole.")
+            home[parent] = dict(home[parent])  # An alias may share it with another key.
             home = home[parent]
         home[leaf] = _value_of(key, text)
         if key in _RIVALS and home[leaf] is not None:
@@ -117,8 +145,10 @@ def override(values: dict[str, Any], overrides: Sequence[str]) -> None:
 
 def _value_of(key: str, text: str) -> Any:
     try:
-        value = YAML(typ="safe", pure=True).load(text)
-    except (YAMLError, ValueError):
+        value = _parse(text, f"the value of {key}")
+    except (YAMLError, ValueError) as error:
+        if isinstance(error, UserError) and key not in _TEXT_KEYS:
+            raise
         if text.startswith(("[", "{")) and key not in _TEXT_KEYS:
             raise UserError(f"{key}={text}: the brackets or quotes don't match.") from None
         return text
