@@ -84,6 +84,8 @@ class SourceReport:
         notes += self.with_prefix("warning:")
         if unused := list(self.with_prefix("unused:")):
             notes.append(f"columns that are not used: {', '.join(unused[:12])}{', ...' * (len(unused) > 12)}")
+        if "history" in unused:
+            notes.append("to keep the turns in history, name the other columns as instruction and output")
         return [f"{self.name}: {note}." for note in notes]
 
     def skipped(self) -> list[str]:

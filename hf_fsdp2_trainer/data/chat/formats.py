@@ -4,18 +4,17 @@ import re
 from typing import Any
 
 from ..read.columns import Row, as_overrides
-from ..read.values import PRINTED, as_text, check_nesting, is_blank, key_of, kind_of, structured
+from ..read.values import PRINTED, as_text, check_nesting, fields_of, first_of, is_blank, key_of, kind_of, structured
 from ..types import IGNORE, BadRow
 from .attachments import attach, refuse_clip
 from .conversation import Conversation, Tokenised, Turn
 from .messages import ROLES, add_content, link_calls, read_tools, read_turns
 
-_MESSAGES_IN_A_CELL = re.compile(
-    rf'\s*\[(?=.*?"(?:role|from)"\s*:\s*"(?P<first>{"|".join(ROLES)})")'
-    r'\s*\{\s*"(?:role|from|content|value)"\s*:.*\}\s*\]\s*\Z',
-    re.DOTALL | re.IGNORECASE,
-)
+_OBJECTS_IN_A_CELL = re.compile(r'\s*\[\s*\{\s*".*\}\s*\]\s*\Z', re.DOTALL)
+_KNOWN_ROLE = re.compile(rf'"(?:role|from)"\s*:\s*"({"|".join(ROLES)})"', re.IGNORECASE)
+_FIRST_KEY = re.compile(r'\s*\[\s*\{\s*"(?:role|from|content|value)"\s*:', re.IGNORECASE)
 _PRINTED_MESSAGES = re.compile(r"""(?=\[?\{'\w+': ).*?'(role|from)': '(system|user|assistant|human|gpt)'""", re.DOTALL)
+_PRINTED_ANY_ROLE = re.compile(r"""\[\{'((role|from)': '[\w -]+', '(content|value)': ['"]|content': .*?, 'role': ')""")
 
 
 def read_row(row: Row, *, system: str | None, sees: bool) -> Conversation | Tokenised | str:
@@ -92,24 +91,40 @@ def _are_messages(value: Any) -> bool:
     )
 
 
+def _messages_in(cell: Any, column: str) -> list[Any] | None:
+    """The messages that a string holds as JSON. With no role that we know, each must have a role and a text."""
+    if not isinstance(cell, str) or not _OBJECTS_IN_A_CELL.match(cell):
+        return None
+    if _FIRST_KEY.match(cell) and _KNOWN_ROLE.search(cell):
+        return structured(cell, f'"{column}"')
+    try:
+        messages = structured(cell, column)
+        fields = [fields_of(message, column) for message in messages]
+    except BadRow:
+        return None
+    pairs = [(first_of(one, "role", "from"), first_of(one, "content", "value")) for one in fields]
+    return messages if all(isinstance(role, str) and isinstance(text, str | list) for role, text in pairs) else None
+
+
 def _pair(row: Row) -> Conversation:
     prompt = "" if row.has_media and row.get("prompt") == "" else _unboxed(row.need("prompt"))
     completion = _unboxed(row.need("completion"))
     for column, value in (("prompt", prompt), ("completion", completion)):
-        if isinstance(value, str) and _PRINTED_MESSAGES.match(value):
+        if isinstance(value, str) and (
+            _PRINTED_MESSAGES.match(value) or (column == "prompt" and _PRINTED_ANY_ROLE.match(value))
+        ):
             raise BadRow(f'"{row.name(column)}" holds messages, but not as JSON. {PRINTED}')
     if isinstance(prompt, list) and len(prompt) > 1 and not any(isinstance(one, dict) for one in prompt):
         raise BadRow(
             f'"{row.name("prompt")}" is a list of {len(prompt):,} texts. Give each prompt a row of its own, '
             "or write a chat as messages."
         )
-    if isinstance(prompt, str) and _MESSAGES_IN_A_CELL.match(prompt):
-        prompt = _unboxed(structured(prompt, f'"{row.name("prompt")}"'))
-    if isinstance(completion, str) and (cell := _MESSAGES_IN_A_CELL.match(completion)):
-        messages = structured(completion, f'"{row.name("completion")}"')
-        answers_it = _are_messages(prompt) or ROLES.get(cell["first"].lower()) in ("assistant", "call")
+    prompt = _messages_in(prompt, row.name("prompt")) or prompt
+    if messages := _messages_in(completion, row.name("completion")):
+        known = _KNOWN_ROLE.search(completion)
+        answers_it = _are_messages(prompt) or (known and ROLES.get(known[1].lower()) in ("assistant", "call"))
         # Otherwise the task is to write a dialogue as JSON.
-        if answers_it or any(isinstance(one, dict) and prompt in one.values() for one in messages):
+        if answers_it or (known and any(isinstance(one, dict) and prompt in one.values() for one in messages)):
             completion = messages
     references: tuple[str, ...] = ()
     if _are_messages(prompt):
@@ -135,7 +150,8 @@ def _without_repeat(before: list[Turn], after: list[Turn], row: Row) -> tuple[li
         return before, after
     system, asked = (before[:1], before[1:]) if before[0].role == "system" else ([], before)
     wanted, repeated = ([(turn.role, turn.text.strip()) for turn in turns] for turns in (asked, after))
-    at = next((at for at in range(len(after)) if repeated[at : at + len(wanted)] == wanted), None)
+    starts = (at for at, turn in enumerate(repeated) if turn == wanted[0])
+    at = next((at for at in starts if repeated[at : at + len(wanted)] == wanted), None)
     if at is None or (system and after[0].role == "system" and repeated[0][1] != system[0].text.strip()):
         raise BadRow(
             f'"{row.name("completion")}" is a whole chat, and "{row.name("prompt")}" is not part of it. '

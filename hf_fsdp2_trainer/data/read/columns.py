@@ -1,6 +1,7 @@
 """Which columns a row has, under our names, and which format they make."""
 
 import difflib
+import json
 import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -109,10 +110,12 @@ class Row:
 
     def _refuse_preferences(self, taken: set[str]) -> None:
         if "chosen" in self.fields and "rejected" in self.fields and not taken & {"chosen", "rejected"}:
+            keys = list(map(key_of, self._raw))
+            whole = "text" if isinstance(self.fields["chosen"], str) else "messages"
+            columns = self._columns_for("chosen", keys) or {whole: "chosen"}
             raise UnskippableRow(
                 'this is preference data ("chosen" and "rejected"), for DPO and the like; this trainer does '
-                "supervised fine-tuning. To learn the chosen answers alone, set "
-                "data.columns.completion=chosen, or data.columns.messages=chosen if it holds whole chats."
+                f"supervised fine-tuning. To learn the chosen answers alone, set {self._setting(columns)}."
             )
         verdicts = {key: key_of(self.fields[key]) for key in {"kto_tag", "label"} - taken if key in self.fields}
         has_answer = not self._theirs.keys().isdisjoint(("completion", "messages", "conversations", "output"))
@@ -159,15 +162,34 @@ class Row:
         if missing and missing in self._columns:
             near = difflib.get_close_matches(self.name(missing), keys, n=1)
             return f' Did you mean "{near[0]}" in data.columns?' if near else " Check data.columns."
-        question, answer = _first(_QUESTIONS, keys), _first(_ANSWERS, keys)
-        if answer and "instruction" in keys and (extra := _first(("input", "context"), keys)):
-            return f" Set {as_overrides(input=extra, output=answer)}."
-        if question and answer:
-            return f" Set {as_overrides(prompt=question, completion=answer)}."
+        if (answer := _first(_ANSWERS, keys)) and (columns := self._columns_for(answer, keys)):
+            return f" Set {self._setting(columns)}."
         for ours in [missing] if missing else [names[0] for names in FORMATS.values()]:
             if near := difflib.get_close_matches(ours, [key for key in keys if key not in OURS], n=1, cutoff=0.75):
-                return f' If "{near[0]}" means "{ours}", set {as_overrides(**{ours: near[0]})}.'
+                columns = self._columns_for(near[0], keys) if ours in ("completion", "output") else None
+                return f' If "{near[0]}" means "{ours}", set {self._setting(columns or {ours: near[0]})}.'
         return " Name them in data.columns: {prompt: ..., completion: ...}, {messages: ...} or {text: ...}."
+
+    def _columns_for(self, answer: str, keys: list[str]) -> dict[str, str] | None:
+        """Names under which all that leads up to the answer is kept. Only Alpaca has an input and a history."""
+        named = [self._theirs[ours] for ours in ("prompt", "instruction") if ours in self._columns]
+        if not named and (chat := _first(("messages", "conversations", "conversation"), self.fields)):
+            return {"prompt": chat, "completion": answer}
+        if (question := _first((*named, "instruction", *_QUESTIONS), keys)) is None:
+            return None
+        others = (self.name("input"), "context", *(_QUESTIONS if question == "instruction" else ()))
+        extra = _first((key for key in others if key != question), keys)
+        if extra or self.name("history") in keys:
+            return {"instruction": question, **({"input": extra} if extra else {}), "output": answer}
+        return {"prompt": question, "completion": answer}
+
+    def _setting(self, columns: dict[str, str]) -> str:
+        """The user's own names for another format would win over these, so those are replaced."""
+        others = {ours for names in FORMATS.values() for ours in names if ours not in ("input", "history", *columns)}
+        if others.isdisjoint(self._columns):
+            return as_overrides(**{ours: theirs for ours, theirs in columns.items() if ours != theirs})
+        kept = {ours: theirs for ours, theirs in self._columns.items() if ours not in others}
+        return f"data.columns={shlex.quote(json.dumps(kept | columns, ensure_ascii=False))}"
 
 
 class UnskippableRow(BadRow):

@@ -1,5 +1,7 @@
 """Rows that could be misread with no sign of it: each is read right, or refused."""
 
+import json
+
 import datasets
 import pytest
 
@@ -13,6 +15,7 @@ from tests.data.support import (
     prepare,
     refusal,
     result,
+    text_of,
     tokenizer_for,
     tokens_of,
     user,
@@ -112,3 +115,23 @@ def test_named_results_answer_the_call_of_that_name():
     row = {"messages": [user("Q"), calls, result("B") | {"name": "b"}, result("A") | {"name": "a"}]}
     _, asked, *results = read_row(Row(row, {}), system=None, sees=False).turns
     assert {turn.name: turn.call_id for turn in results} == {one.name: one.id for one in asked.calls}
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        [{"role": "customer", "content": "Q"}],
+        [{"from": "Customer", "value": "Q"}, {"from": "clerk", "value": "R"}],
+        [{"name": "Ann", "role": "user", "content": "Q"}],
+    ],
+)
+def test_a_cell_of_messages_is_read_as_the_list_is_whatever_its_roles(prompt):
+    assert tokens_of(prepare([{"prompt": json.dumps(prompt), "completion": "A"}]).train) == tokens_of(
+        prepare([{"prompt": prompt, "completion": "A"}]).train
+    )
+    assert "not as JSON" in refusal([{"prompt": str(prompt), "completion": "A"}])
+
+
+@pytest.mark.parametrize("text", ['[{"from": "Oslo", "value": 3}]', '[{"role": "cook"}]', '[{"role": cook}]'])
+def test_a_prompt_may_be_json(text):
+    assert f"user\n{text}<|im_end|>" in text_of(prepare([{"prompt": text, "completion": "A"}]).train[0])
