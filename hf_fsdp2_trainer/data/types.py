@@ -1,10 +1,13 @@
 """What the data package hands to the trainer, and what it asks of a vision model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 import numpy as np
+
+from ..runtime.errors import UserError
 
 IGNORE = -100
 """The label of a position that is not learned."""
@@ -14,6 +17,16 @@ MediaKind = Literal["image", "video"]
 
 def tokenizer_of(processor: Any) -> Any:
     return getattr(processor, "tokenizer", processor)
+
+
+@contextmanager
+def writing_to_cache(where: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"The data cache {where} can't be written: {error.strerror}. Set data.cache_dir to another folder."
+        ) from None
 
 
 class BadRow(ValueError):

@@ -1,9 +1,11 @@
 """What `data.on_bad_row` does: stop at a bad row, or leave out a small share of the rows."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from ...runtime import console
 from ...runtime.errors import UserError
+from ..types import BadRow, MediaCodec, Prompt
+from .store import StoredExamples
 
 MOST_BAD = 0.05
 """More bad rows than this mean that the data is misread, and `skip` would hide it."""
@@ -12,6 +14,20 @@ ADVICE = "Fix the row, or set data.on_bad_row=skip to leave such rows out (they 
 
 def too_many_bad(bad: int, total: int, *, skip: bool) -> bool:
     return bad > (MOST_BAD * total if skip else 0)
+
+
+def decoding_faults(
+    codec: MediaCodec, rows: StoredExamples | Sequence[Prompt], indices: Iterable[int]
+) -> dict[int, str]:
+    """What is wrong with the images and videos of these rows, which their headers did not show."""
+    found = {}
+    for index in indices:
+        row = rows[index]
+        try:
+            codec.decode(row.input_ids, row.media)
+        except BadRow as error:
+            found[index] = f"{row.where}: {error}"
+    return found
 
 
 class UndecodableRows:

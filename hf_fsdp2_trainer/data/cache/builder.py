@@ -5,7 +5,7 @@ import itertools
 import json
 import time
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -20,14 +20,14 @@ from ...runtime.errors import UserError
 from ..chat.tokens import fingerprint_of
 from ..read.columns import Row, UnskippableRow
 from ..read.row_sources import RawRow, RowSource
-from ..types import BadRow, MediaCodec, tokenizer_of
+from ..types import BadRow, MediaCodec, tokenizer_of, writing_to_cache
 from . import entries, workers
 from .bad_rows import too_many_bad
 from .encode import RowEncoder, RowFindings, template_of
 from .entries import EncodedBatch
 from .source_report import SourceReport
 
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 """Raise it whenever the same rows and settings give other examples, notes or files."""
 BATCH_ROWS = 256
 _BATCH_BYTES = 2**20
@@ -67,27 +67,19 @@ class CacheBuilder:
             tally = entries.tally_of(found)
             if not too_many_bad(tally.bad, tally.rows, skip=self.config.on_bad_row == "skip"):
                 return SourceReport(source.name, source.places, found, tally)
-        with self._writing():
+        with writing_to_cache(self.root):
             writer = entries.EntryWriter(self.root)
         work = functools.partial(self._encode, source, folders, questions)
-        with writer, closing(_with_progress(workers.in_order(work, _batches(source.rows())), source)) as batches:
+        rows = source.rows(self.config.max_length)
+        with writer, closing(_with_progress(workers.in_order(work, _batches(rows)), source)) as batches:
             report = SourceReport(source.name, source.places, writer.scratch, writer.tally)
             for batch in batches:
-                with self._writing():
+                with writing_to_cache(self.root):
                     writer.add(batch)
                 if not to_the_end and batch.bad and self.config.on_bad_row == "stop":
                     raise report.refusal(self.config, whole=False)
-            with self._writing():
+            with writing_to_cache(self.root):
                 return replace(report, folder=writer.finish(key, flat))
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise UserError(
-                f"The data cache {self.root} can't be written: {error.strerror}. Set data.cache_dir to another folder."
-            ) from None
 
     def _encode(self, source: RowSource, dirs: list[list[Path]], questions: bool, rows: list[RawRow]) -> EncodedBatch:
         batch = EncodedBatch(tally := entries.Tally(rows=len(rows)))

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from ...runtime import ranks
-from ...runtime.errors import UserError
+from ...runtime import console, ranks
+from ..types import writing_to_cache
 from . import entries
 
 _BLOCK = 32 * 2**20
@@ -18,11 +18,27 @@ _BLOCK = 32 * 2**20
 
 def share(root: Path, name: str) -> None:
     """Afterwards every rank has the folder `name` under its own `root`."""
-    lacking = ranks.gather(None if entries.is_whole(root / name) else (socket.gethostname(), str(root)))
-    receivers = sorted({lacking.index(place) for place in lacking if place is not None})
-    if receivers:
+    folder = root / name
+    places, stamps = zip(*ranks.gather(((socket.gethostname(), str(root)), _stamp_of(folder))), strict=True)
+    # Rank 0 has checked its copy. Any other is read once, by the first rank that has it.
+    is_mine = places.index(places[ranks.rank()]) == ranks.rank() and stamps[ranks.rank()] != stamps[0]
+    lacks = is_mine and not entries.is_whole(folder)
+    answers = ranks.gather((lacks, lacks and folder.exists()))
+    for rank, (_, damaged) in enumerate(answers):
+        if damaged:
+            console.warn(f"the data cache in {places[rank][1]} on {places[rank][0]} is damaged, so it is sent again.")
+    if receivers := [rank for rank, (lacking, _) in enumerate(answers) if lacking]:
         files = ranks.on_main(lambda: _listing(root, name))
         ranks.together(functools.partial(_copy, root, name, files, receivers))
+
+
+def _stamp_of(folder: Path) -> tuple[int, int] | None:
+    """The same on all nodes that see one folder on a shared file system."""
+    try:
+        stat = (folder / "meta.json").stat()
+    except OSError:
+        return None
+    return stat.st_ino, stat.st_mtime_ns
 
 
 def _listing(root: Path, name: str) -> list[tuple[str, int]]:
@@ -52,7 +68,7 @@ def _receive(root: Path, name: str, files: list[tuple[str, int]]) -> None:
 
     incoming = blocks()
     try:
-        with entries.scratch_folder(root) as scratch:
+        with writing_to_cache(f"{root} on {socket.gethostname()}"), entries.scratch_folder(root) as scratch:
             for relative, size in files:
                 with (path := scratch / Path(relative).name).open("wb") as file:
                     while file.tell() < size:
@@ -61,10 +77,6 @@ def _receive(root: Path, name: str, files: list[tuple[str, int]]) -> None:
                     (root / relative).parent.mkdir(parents=True, exist_ok=True)
                     path.replace(root / relative)
             entries.publish(scratch, root / name)
-    except OSError as error:
-        for _ in incoming:  # Rank 0 is still sending, and would wait for ever.
+    finally:
+        for _ in incoming:  # After a failure rank 0 is still sending, and would wait for ever.
             pass
-        raise UserError(
-            f"The data cache {root} can't be written on {socket.gethostname()}: {error.strerror}. "
-            "Set data.cache_dir to another folder."
-        ) from None

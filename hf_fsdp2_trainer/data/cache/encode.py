@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from array import array
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from ..chat.labels import Labeller, TextSpan
 from ..chat.messages import ROLES
 from ..chat.quick_labels import QuickLabeller
 from ..chat.template import Template
-from ..chat.tokens import SpanTokenizer
+from ..chat.tokens import SpanTokenizer, TokenIds
 from ..media.placement import ExpandedMedia, MediaPlacer
 from ..read.columns import Row, UnskippableRow
 from ..types import BadRow, Media, MediaCodec, Prompt, tokenizer_of
@@ -28,7 +29,7 @@ Located = list[tuple[ExpandedMedia, int, int]]
 
 @dataclass
 class EncodedExample:
-    ids: list[int]
+    ids: TokenIds
     learned: bytearray
     media: tuple[Media, ...] = ()
     patches: int = 0
@@ -110,15 +111,15 @@ class RowEncoder:
                 f'"input_ids" has {stray[0]}, but the tokenizer has {self.tokens.size:,} tokens. '
                 "Was it tokenised for another model?"
             )
-        return self._cut(EncodedExample(row.ids, bytearray(row.learned)), [], findings)
+        return self._cut(EncodedExample(array("i", row.ids), bytearray(row.learned)), [], findings)
 
     def _document(self, text: str, findings: RowFindings) -> list[EncodedExample]:
         ids, _ = self.tokens.encode([text])
         if token := next((token for token in self._placeholders if token in text), None):
             raise BadRow(f"the text has {token}, but a plain text row has no image or video to put there.")
-        opening = [] if self.tokens.bos is None else [self.tokens.bos]
+        opening = array("i", [] if self.tokens.bos is None else [self.tokens.bos])
         ids = ids[1:] if opening and ids[:1] == opening else ids
-        if self.tokens.eos is not None and ids[-1:] != [self.tokens.eos]:
+        if self.tokens.eos is not None and self.tokens.eos not in ids[-1:]:
             ids.append(self.tokens.eos)
         room = max(self.config.max_length - len(opening), 1)
         cuts = [*range(0, len(ids), room), len(ids)]
@@ -215,8 +216,10 @@ class RowEncoder:
         pieces = [media[a].text if a in media else text[a:b] for a, b in itertools.pairwise(edges)]
         ids, ranges = self.tokens.encode(pieces)
         bos = self._chat_bos if self._labeller else self.tokens.bos
-        shift = int(bos is not None and ids[:1] != [bos])
-        ids = [bos, *ids] if shift and bos is not None else ids
+        shift = 0
+        if bos is not None and bos not in ids[:1]:
+            ids.insert(0, bos)
+            shift = 1
         at = {edge: index for index, edge in enumerate(edges)}
         learned = bytearray([invert]) * len(ids)
         for start, end in spans:
@@ -239,7 +242,7 @@ class RowEncoder:
         if turn.calls and self.template:
             stop = next((stop for stop in self.template.stops if written.endswith(stop)), "")
             ids, _ = self.tokens.encode([written.removesuffix(stop)])
-            answers = (visible_text(self._tokenizer, ids, openers),)
+            answers = (visible_text(self._tokenizer, ids.tolist(), openers),)
         references = tuple(kept for one in answers if (kept := without_reasoning(one, openers)).strip())
         if not references:
             return None

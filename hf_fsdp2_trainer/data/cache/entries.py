@@ -1,5 +1,6 @@
 """Folders of prepared examples. One appears under its name only when it is whole, and then never changes."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -16,6 +17,7 @@ import numpy as np
 import xxhash
 from huggingface_hub import constants
 
+from ...runtime import console
 from .store import ARRAYS, INDEX, ExampleBlock
 
 _FILES = (*(f"{name}.bin" for name in ARRAYS), "bad.jsonl", "files.jsonl")
@@ -83,7 +85,7 @@ def scratch_folder(root: Path) -> Iterator[Path]:
 
 def publish(scratch: Path, folder: Path) -> None:
     if folder.exists() and not is_whole(folder):
-        shutil.rmtree(folder, ignore_errors=True)
+        discard_damaged(folder)
     try:
         scratch.rename(folder)
     except OSError:
@@ -91,24 +93,37 @@ def publish(scratch: Path, folder: Path) -> None:
             raise
 
 
+def discard_damaged(folder: Path) -> None:
+    console.warn(f"the data cache in {folder} is damaged, so the data is tokenised again.")
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 def _meta(folder: Path) -> dict[str, Any]:
     return json.loads((folder / "meta.json").read_text())
 
 
+def checksum_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+
+
 def is_whole(folder: Path) -> bool:
+    """Reads every byte. The folder's name ends in the checksum of `meta.json`, which has those of the rest."""
     try:
-        return all((folder / name).stat().st_size == size for name, size in _meta(folder)["sizes"].items())
-    except (OSError, ValueError, KeyError):
+        if not folder.name.endswith(checksum_of(folder / "meta.json")):
+            return False
+        return all(checksum_of(folder / name) == checksum for name, checksum in _meta(folder)["checksums"].items())
+    except OSError:
         return False
 
 
 def find(root: Path, key: str, folders: list[str]) -> Iterator[Path]:
     """`folders` are where media are looked for. They matter only to data that names media files."""
     for folder in sorted(root.glob(f"{key}-*")):
-        if is_whole(folder):
-            meta = _meta(folder)
-            if meta["folders"] in (None, folders) and meta["state"] == _state_of(media_files(folder)):
-                yield folder
+        if not is_whole(folder):
+            discard_damaged(folder)
+        elif (meta := _meta(folder))["folders"] in (None, folders) and meta["state"] == _state_of(media_files(folder)):
+            yield folder
 
 
 def _state_of(paths: Iterable[str]) -> str:
@@ -147,8 +162,8 @@ class EntryWriter(ExitStack):
         super().__init__()
         self.tally = Tally()
         self.scratch = self.enter_context(scratch_folder(root))
-        self._files = {name: self.enter_context((self.scratch / name).open("wb")) for name in _FILES}
-        self._content = xxhash.xxh3_64()
+        self._files = {name: self.enter_context((self.scratch / name).open("wb", buffering=0)) for name in _FILES}
+        self._checksums = {name: xxhash.xxh3_64() for name in _FILES}
 
     def add(self, batch: EncodedBatch) -> None:
         block = batch.examples
@@ -160,23 +175,23 @@ class EntryWriter(ExitStack):
         lines = ("".join(json.dumps(one) + "\n" for one in entries).encode() for entries in (batch.bad, batch.files))
         contents = (index.tobytes(), block.ids, block.learned, block.extras, *lines)
         for name, content in zip(_FILES, contents, strict=True):
-            self._files[name].write(content)
-            self._files[name].flush()
-            self._content.update(content)
+            # With no buffer, a write that fails is not tried again when the file closes.
+            left = memoryview(content)
+            while left:
+                left = left[self._files[name].write(left) :]
+            self._checksums[name].update(content)
 
     def finish(self, key: str, folders: list[str]) -> Path:
-        sizes = {name: file.tell() for name, file in self._files.items()}
         for file in self._files.values():
             os.fsync(file.fileno())
         meta = {
-            "sizes": sizes,
+            "checksums": {name: checksum.hexdigest() for name, checksum in self._checksums.items()},
             "tally": vars(self.tally),
-            "folders": folders if sizes["files.jsonl"] else None,
+            "folders": folders if self._files["files.jsonl"].tell() else None,
             "state": _state_of(media_files(self.scratch)),
         }
-        text = json.dumps(meta, sort_keys=True)
-        (self.scratch / "meta.json").write_text(text)
-        self._content.update(text.encode())
-        folder = self.scratch.parent / f"{key}-{self._content.hexdigest()}"
+        text = json.dumps(meta, sort_keys=True).encode()
+        (self.scratch / "meta.json").write_bytes(text)
+        folder = self.scratch.parent / f"{key}-{xxhash.xxh3_64_hexdigest(text)}"
         publish(self.scratch, folder)
         return folder

@@ -24,6 +24,7 @@ _TAG = re.compile(r"Zq7(\d+)([oc])7qZ")
 _LEADING = re.compile(r"\s*(?:</?\w{1,30}>\s*){0,4}")
 _TRAILING = re.compile(r"(?:\s*</\w{1,30}>)?\Z")
 _WORD = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
+_LONG_CHAT = 32
 
 
 @dataclass
@@ -155,7 +156,7 @@ class Labeller:
         gap = tagged[origin : first.start]
         key = (chat.turns[before.turn].role if before else "", gap, repr(chat.options))
         if key not in self._headers:
-            length = self._prompt_length(chat, messages[: first.turn], before, gap)
+            length = self._prompt_length(chat, messages, first.turn, before, gap)
             header = self.template.header
             if header and (at := gap.find(header, length or 0)) >= 0 and not gap[length or at : at].strip():
                 length = at + len(header)  # The prompt lacks the header, or nothing comes before the turn.
@@ -167,21 +168,25 @@ class Labeller:
             self._headers[key] = length or 0
         return origin + self._headers[key]
 
-    def _prompt_length(self, chat: Conversation, known: list[Message], before: _Tag | None, gap: str) -> int | None:
-        """How much of `gap`, which runs from the text before a turn to its own, the model would be given."""
+    def _prompt_length(
+        self, chat: Conversation, messages: list[Message], turn: int, before: _Tag | None, gap: str
+    ) -> int | None:
+        """How much of `gap`, which runs from the text before `turn` to its own, the model would be given."""
 
-        def tail(prompt: bool) -> str | None:
+        def tail(known: list[Message], prompt: bool) -> str | None:
             text = self.template.try_render(known, chat, prompt=prompt) if known else None
             if before is None or text is None:
                 return text
             return text.partition(before.text)[2] if before.text in text else None
 
-        if (prompt := tail(prompt=True)) is None:
+        if turn > _LONG_CHAT and (prompt := tail(_abridged(messages, turn), True)) and gap.startswith(prompt):
+            return len(prompt)
+        if (prompt := tail(messages[:turn], prompt=True)) is None:
             return None
         if gap.startswith(prompt):
             return len(prompt)
         # The prompt opens a block that this turn lacks, such as <think>, or the turn before it has changed.
-        shared = shared_length(prompt, tail(prompt=False) or "")
+        shared = shared_length(prompt, tail(messages[:turn], prompt=False) or "")
         if (length := _shared_words(prompt, gap)) > shared:
             return length
         cue = prompt[shared:].lstrip()
@@ -189,6 +194,18 @@ class Labeller:
         if opening is None or (at := gap.rfind(opening[0])) < 0:
             return None
         return at + _shared_words(cue, gap[at:])
+
+
+def _abridged(messages: list[Message], turn: int) -> list[Message]:
+    """The messages before `turn`, less those between the first and the last answer.
+
+    Where each gap is new, as with the ids of calls, rendering them all for every turn would take quadratic time.
+    """
+    first, last = (
+        next((at for at in order if messages[at]["role"] == "assistant"), 0)
+        for order in (range(turn), reversed(range(turn)))
+    )
+    return messages[:first] + messages[last:turn]
 
 
 def _shared_words(first: str, second: str) -> int:

@@ -15,6 +15,7 @@ from .labels import Labelled, Labeller
 from .template import Template
 
 _SAMPLE = re.compile(r"Zq7(\d+)s7qZ")
+_MOST_TURNS = 200  # Longer chats seldom have the same roles, and their samples would fill the memory.
 
 
 class _Skeleton(NamedTuple):
@@ -30,7 +31,7 @@ class QuickLabeller(Labeller):
         self._layouts: dict[tuple[str, ...], _Skeleton | None] = {}
 
     def label(self, chat: Conversation) -> Labelled:
-        if chat.tools or chat.options or not all(map(_is_plain, chat.turns)):
+        if len(chat.turns) > _MOST_TURNS or chat.tools or chat.options or not all(map(_is_plain, chat.turns)):
             return super().label(chat)
         roles = tuple(turn.role for turn in chat.turns)
         if roles not in self._layouts and len(self._layouts) < 1000:

@@ -4,23 +4,26 @@ import bisect
 import functools
 import itertools
 import json
-import operator
 import re
+from array import array
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import xxhash
 from tokenizers import AddedToken, Tokenizer
 
 from ..read.values import MAX_TEXT_CHARACTERS, shared_length
 from ..types import BadRow
+from . import windows
 from .template import any_of
+from .windows import END, START
 
 _ESCAPE = re.compile(r"Zq7(\d+)t7qZ")
-_START, _END = operator.itemgetter(0), operator.itemgetter(1)
 _THINKING = ("<think>", "</think>")
 
 Range = tuple[int, int]
+TokenIds: TypeAlias = "array[int]"
+"""Four bytes a token, where a list takes forty."""
 
 
 def fingerprint_of(tokenizer: Any) -> str:
@@ -76,7 +79,7 @@ class SpanTokenizer:
     def unescape(self, text: str) -> str:
         return _ESCAPE.sub(lambda m: self._guarded[int(m[1])].content if int(m[1]) in self._guarded else m[0], text)
 
-    def encode(self, pieces: Sequence[str]) -> tuple[list[int], list[Range]]:
+    def encode(self, pieces: Sequence[str]) -> tuple[TokenIds, list[Range]]:
         """The tokens of the joined pieces, and for each piece the tokens that hold any of it."""
         text = "".join(pieces)
         if len(text) > MAX_TEXT_CHARACTERS:
@@ -92,7 +95,7 @@ class SpanTokenizer:
         pieces = [self.unescape(self.pattern.sub(lambda m: f"Zq7{self.ids[m[0]]}a7qZ", one)) for one in pieces]
         ids, ranges = _encode(backend, pieces, "".join(pieces))
         self._check_spelled(ids)
-        return [real.get(number, number) for number in ids], ranges
+        return array("i", (real.get(number, number) for number in ids)), ranges
 
     @functools.cached_property
     def _literal(self) -> tuple[Tokenizer, dict[int, int]]:
@@ -110,22 +113,32 @@ class SpanTokenizer:
         aliases = {token.content: number for number, token in backend.get_added_tokens_decoder().items()}
         return backend, {aliases[f"Zq7{number}a7qZ"]: number for number in self._guarded}
 
-    def _check_spelled(self, ids: list[int]) -> None:
+    def _check_spelled(self, ids: Iterable[int]) -> None:
         for number in self._guarded.keys() & set(ids) - {self._tokenizer.unk_token_id}:
             token = self._guarded[number].content
             raise BadRow(f"a message has {token}, which this tokenizer can only read as its special token.")
 
-    def _encode_slowly(self, pieces: Sequence[str]) -> tuple[list[int], list[Range]]:
-        """A tokenizer written in Python gives no offsets, so each boundary costs one more pass."""
-        ids = self._slow_ids("".join(pieces))
+    def _encode_slowly(self, pieces: Sequence[str]) -> tuple[TokenIds, list[Range]]:
+        """A tokenizer written in Python gives no offsets, so the text up to each boundary is tokenised again."""
+        ids = self._slow_ids(text := "".join(pieces))
+        restarts = self._restarts(text, ids)
         ranges = []
         start = 0
-        for text in itertools.accumulate(pieces):
-            head = self._slow_ids(text)
-            shared = shared_length(head, ids)
-            ranges.append((start, min(shared + (shared < len(head)), len(ids))))
-            start = shared
-        return ids, ranges
+        for end in itertools.accumulate(map(len, pieces)):
+            origin, skipped = restarts[max(bisect.bisect_left(restarts, end, key=START) - 1, 0)]
+            head = self._slow_ids(text[origin:end])
+            shared = shared_length(head, ids[skipped : skipped + len(head)])
+            ranges.append((start, min(skipped + shared + (shared < len(head)), len(ids))))
+            start = skipped + shared
+        return array("i", ids), ranges
+
+    def _restarts(self, text: str, ids: list[int]) -> list[tuple[int, int]]:
+        """Places in the text and in its tokens from which tokenising can start anew: those of special tokens."""
+        found = list(self.pattern.finditer(text))
+        sure = {self.ids[token] for token in {one[0] for one in found} if self._slow_ids(token) == [self.ids[token]]}
+        in_text = [one.start() for one in found if self.ids[one[0]] in sure]
+        in_ids = [index for index, number in enumerate(ids) if number in sure]
+        return [(0, 0), *(zip(in_text, in_ids, strict=True) if len(in_text) == len(in_ids) else ())]
 
     def _slow_ids(self, text: str) -> list[int]:
         encode = functools.partial(self._tokenizer.encode, add_special_tokens=False, verbose=False)
@@ -141,21 +154,24 @@ class SpanTokenizer:
         return ids
 
 
-def _encode(backend: Tokenizer, pieces: Sequence[str], text: str) -> tuple[list[int], list[Range]]:
-    encoding = backend.encode(text, add_special_tokens=False)
-    offsets = encoding.offsets
+def _encode(backend: Tokenizer, pieces: Sequence[str], text: str) -> tuple[TokenIds, list[Range]]:
+    if len(text) > windows.WINDOW:
+        ids, offsets = windows.encode_in_windows(backend, text)
+    else:
+        encoding = backend.encode(text, add_special_tokens=False)
+        ids, offsets = array("i", encoding.ids), encoding.offsets
     ranges = []
     start = 0
     for piece in pieces:
         end = start + len(piece)
-        first = bisect.bisect_right(offsets, start, key=_END)
-        last = bisect.bisect_left(offsets, end, key=_START)
+        first = bisect.bisect_right(offsets, start, key=END)
+        last = bisect.bisect_left(offsets, end, key=START)
         # With `trim_offsets`, a token of spaces is reported as an empty range at its end.
-        while last < len(offsets) and offsets[last] == (end, end):
+        while last < len(offsets) and tuple(offsets[last]) == (end, end):
             last += 1
         ranges.append((first, last))
         start = end
-    return encoding.ids, ranges
+    return ids, ranges
 
 
 def _check_unicode(text: str) -> None:

@@ -12,7 +12,7 @@ import requests
 import urllib3
 
 from ...runtime import console
-from ..types import BadRow, MediaKind
+from ..types import BadRow, MediaKind, writing_to_cache
 
 MAX_BYTES = {"image": 100 * 2**20, "video": 2 * 2**30}
 MAX_SECONDS = {"image": 60.0, "video": 600.0}
@@ -27,19 +27,29 @@ def shown(url: str) -> str:
 def fetch(url: str, kind: MediaKind, cache_dir: Path) -> Path:
     """The cached copy. A failure is not cached."""
     path = (cache_dir / "urls" / hashlib.sha256(url.encode(errors="replace")).hexdigest()).absolute()
+    record = path.with_suffix(".sha256")
     if path.is_file():
-        return path
-    path.parent.mkdir(parents=True, exist_ok=True)
+        if not record.is_file() or record.read_bytes() == _checksum_of(path):
+            return path
+        console.warn(f"the cached copy of {shown(url)} is damaged, so it is fetched again.")
     partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file:
-            problem = _download(url, kind, file)
-        if problem:
-            raise BadRow(f"{kind} {shown(url)} can't be fetched: {problem}.")
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with writing_to_cache(cache_dir):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                problem = _download(url, kind, file)
+            if problem:
+                raise BadRow(f"{kind} {shown(url)} can't be fetched: {problem}.")
+            record.write_bytes(_checksum_of(partial))
+            os.replace(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
     return path
+
+
+def _checksum_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest().encode()
 
 
 def _download(url: str, kind: MediaKind, file: BinaryIO) -> str | None:

@@ -37,7 +37,7 @@ def kind_of_file(path: Path) -> str | None:
 
 
 def read_file(
-    path: Path, kind: str, *, name: str, encoding: str | None, header_names: frozenset[str]
+    path: Path, kind: str, *, name: str, encoding: str | None, header_names: frozenset[str], max_length: int = 0
 ) -> Iterator[tuple[int, Any]]:
     try:
         if kind == "json":
@@ -47,7 +47,7 @@ def read_file(
         elif kind in ("text", "txt"):
             if kind == "txt":
                 refuse_rows(path, encoding, header_names)
-            yield from read_text(path, encoding)
+            yield from read_text(path, encoding, max_length)
         else:
             from .arrow_rows import read_table
 

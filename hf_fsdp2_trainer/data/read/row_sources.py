@@ -1,5 +1,6 @@
 """The three places that raw rows come from: files, a `datasets.Dataset`, and Python."""
 
+import functools
 import itertools
 import pickle
 import sys
@@ -42,7 +43,8 @@ class RowSource(ABC):
         """Changes when the rows do. None if they can be read only once."""
 
     @abstractmethod
-    def rows(self) -> Iterator[RawRow]: ...
+    def rows(self, max_length: int) -> Iterator[RawRow]:
+        """A very long text file is several rows, each long enough to fill `max_length` tokens."""
 
 
 class DataFile(NamedTuple):
@@ -74,25 +76,24 @@ class FileRows(RowSource):
             self.count = lines
         return digest.hexdigest()
 
-    def rows(self) -> Iterator[RawRow]:
+    def rows(self, max_length: int) -> Iterator[RawRow]:
         if not self.split or "[" not in self.split:
-            yield from self._all_rows()
+            yield from self._all_rows(max_length)
             return
         from datasets import ReadInstruction
 
-        total = sum(1 for _ in self._all_rows())
+        total = sum(1 for _ in self._all_rows(max_length))
         try:
             slices = ReadInstruction.from_spec(self.split).to_absolute({self.split.partition("[")[0]: total})
         except ValueError as error:
             raise UserError(f'{self.name}: the split "{self.split}" is not like "train[:10%]": {error}') from None
         for part in slices:
-            yield from itertools.islice(self._all_rows(), part.from_, part.to)
+            yield from itertools.islice(self._all_rows(max_length), part.from_, part.to)
 
-    def _all_rows(self) -> Iterator[RawRow]:
-        known = header_names(self.columns)
+    def _all_rows(self, max_length: int) -> Iterator[RawRow]:
+        read = functools.partial(read_file, encoding=self.encoding, header_names=header_names(self.columns))
         for index, file in enumerate(self.files):
-            rows = read_file(file.path, file.kind, name=file.name, encoding=self.encoding, header_names=known)
-            for position, value in rows:
+            for position, value in read(file.path, file.kind, name=file.name, max_length=max_length):
                 yield RawRow(index, position, value)
 
 
@@ -113,7 +114,7 @@ class PythonRows(RowSource):
             return None
         return digest.hexdigest()
 
-    def rows(self) -> Iterator[RawRow]:
+    def rows(self, max_length: int) -> Iterator[RawRow]:
         by_index = not hasattr(self.source, "__iter__")
         for index, row in enumerate(map(self.source.__getitem__, range(len(self.source))) if by_index else self.source):
             try:
@@ -130,9 +131,9 @@ class DatasetRows(PythonRows):
             return None
         return f"{self.source._fingerprint} {self.source.column_names}"
 
-    def rows(self) -> Iterator[RawRow]:
+    def rows(self, max_length: int) -> Iterator[RawRow]:
         if self.source.format["type"] == "custom":  # The transform makes the rows.
-            yield from super().rows()
+            yield from super().rows(max_length)
             return
         from .arrow_rows import BATCH_ROWS, rows_of
 

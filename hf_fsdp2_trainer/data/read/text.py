@@ -14,7 +14,7 @@ import zstandard
 
 from ...runtime.errors import UserError
 from ..types import BadRow
-from .values import MAX_ROW_CHARACTERS
+from .values import MAX_ROW_CHARACTERS, MAX_TEXT_CHARACTERS
 
 COMPRESSIONS = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 DOCUMENT_CHARACTERS = 2**20
@@ -135,11 +135,12 @@ def refuse_rows(path: Path, encoding: str | None, column_names: frozenset[str]) 
     )
 
 
-def read_text(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
+def read_text(path: Path, encoding: str | None, max_length: int) -> Iterator[tuple[int, Any]]:
     """A file is one document. A very long one becomes several, parted at line ends."""
+    size = min(max(DOCUMENT_CHARACTERS, 8 * max_length), MAX_TEXT_CHARACTERS - DOCUMENT_CHARACTERS)
     with open_text(path, encoding) as file:
         line = 1
-        while text := file.read(DOCUMENT_CHARACTERS) + file.readline(DOCUMENT_CHARACTERS):
+        while text := file.read(size) + file.readline(DOCUMENT_CHARACTERS):
             if found := _UNDECODED.search(text):
                 yield line + text.count("\n", 0, found.start()), undecoded(text)
             elif text.strip():

@@ -12,9 +12,9 @@ from ..types import BadRow
 
 MAX_ROW_CHARACTERS = 64 * 2**20
 MAX_TEXT_CHARACTERS = 16 * 2**20
-"""Less than a whole row, which can hold images: a tokenizer needs far more memory than its text takes."""
+"""Less than a whole row, which can hold images. All of it is tokenised, to count what is cut."""
 MAX_NESTING = 64
-MAX_TURNS = 10_000
+MAX_TURNS = 100_000
 
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters."
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels."

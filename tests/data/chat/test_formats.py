@@ -245,7 +245,7 @@ def nested(depth):
         ({"messages": [user("Q"), assistant("A", weight=0.5)]}, "weight"),
         ({"messages": [user("Q"), assistant("", tool_calls=[call("{oops")])]}, "not valid JSON"),
         ({"messages": [user("Q"), assistant("", tool_calls=[call(nested(70))])]}, "nested deeper"),
-        ({"messages": [user("Q")] * 10_001}, "the limit is 10,000"),
+        ({"messages": [user("Q")] * 100_001}, "the limit is 100,000"),
         ({"instruction": "Q", "output": "A", "history": ["Q"]}, "pairs"),
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "Do not shift"),
         ({"input_ids": [1, 2], "labels": [1]}, "has 1 entries"),

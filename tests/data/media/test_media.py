@@ -269,6 +269,13 @@ def test_a_url_is_fetched_once(server, tmp_path):
     assert (seen(first.source) == np.asarray(picture())).all()
 
 
+def test_a_damaged_download_is_fetched_again(server, tmp_path, capsys):
+    path = urls.fetch(f"http://{server[0]}/a.png", "image", tmp_path)
+    path.write_bytes(PNG[:-400])
+    assert urls.fetch(f"http://{server[0]}/a.png", "image", tmp_path).read_bytes() == PNG
+    assert "is damaged" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("page", "message"),
     [
