@@ -31,7 +31,7 @@ _BINS = 10
 
 def run(recipe: Recipe, *, limit: int | None = None, json: bool = False) -> int:
     args = checked_arguments(recipe)
-    source, tokenizer, _, prepared = read_inputs(recipe, args.seed, args.data_seed, tolerant=True)
+    source, tokenizer, codec, prepared = read_inputs(recipe, args.seed, args.data_seed, tolerant=True)
     reports = [report for own in prepared.reports.values() for report in own]
     for report in reports:
         if report.fails_as_a_whole():
@@ -54,7 +54,7 @@ def run(recipe: Recipe, *, limit: int | None = None, json: bool = False) -> int:
                 page.print(_safe(line))
     for report in reports:
         report.check(recipe.data)
-    check_model_and_data(recipe, args, source, prepared)
+    check_model_and_data(recipe, args, source, codec, prepared)
     if json:
         for index in range(len(examples))[:limit]:
             print(json_text.dumps(_record(examples.row(index), examples[index])))

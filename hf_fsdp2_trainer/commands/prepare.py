@@ -29,8 +29,8 @@ def read_inputs(
 def run(recipe: Recipe) -> int:
     args = checked_arguments(recipe)
     # First: a fault in the data should not wait for the weights.
-    source, _, _, prepared = read_inputs(recipe, args.seed, args.data_seed)
-    check_model_and_data(recipe, args, source, prepared)
+    source, _, codec, prepared = read_inputs(recipe, args.seed, args.data_seed)
+    check_model_and_data(recipe, args, source, codec, prepared)
     for side, examples in (("Training", prepared.train), ("Evaluation", prepared.eval)):
         if examples is not None:
             console.say(f"{side}: {count(len(examples), 'example')}, {int(examples.lengths.sum()):,} tokens")

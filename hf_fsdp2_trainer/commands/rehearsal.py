@@ -2,14 +2,21 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 from transformers import TrainingArguments
 
 from .. import optim
+from ..data.cache.bad_rows import UndecodableRows, decoding_faults
 from ..data.cache.preparation import Prepared
+from ..data.cache.store import StoredExamples
+from ..data.cache.workers import cores
+from ..data.read.values import count
+from ..data.types import MediaCodec
 from ..models.build import load_config
 from ..models.limits import check_examples
 from ..models.source import Source
@@ -19,6 +26,8 @@ from ..recipe.loading import Recipe
 from ..runtime import console
 from ..runtime.errors import Failure
 from ..trainer import arguments, preflight
+
+_DECODED_AT_ONCE = 16
 
 
 class _DevicelessArguments(TrainingArguments):
@@ -37,13 +46,31 @@ def checked_arguments(recipe: Recipe) -> TrainingArguments:
     return args
 
 
-def check_model_and_data(recipe: Recipe, args: TrainingArguments, source: Source, prepared: Prepared) -> None:
+def check_model_and_data(
+    recipe: Recipe, args: TrainingArguments, source: Source, codec: MediaCodec | None, prepared: Prepared
+) -> None:
     preflight.check_config(load_config(source))
     prepared.check_lengths(recipe.data)
     preflight.check_data(recipe.data, args, prepared.train, [prepared.eval] if prepared.eval is not None else [])
     if (model := _without_weights(recipe, source)) is not None:
-        for examples in filter(None, (prepared.train, prepared.eval)):
-            check_examples(model, examples)
+        for examples, generations in ((prepared.train, 0), (prepared.eval, recipe.data.eval_generations)):
+            if examples:
+                check_examples(model, examples, generations)
+    for examples in (prepared.train, prepared.eval):
+        if codec is not None and examples:
+            _check_media(examples, codec, skip=recipe.data.on_bad_row == "skip")
+
+
+def _check_media(examples: StoredExamples, codec: MediaCodec, *, skip: bool) -> None:
+    """A file with a sound header can still be damaged. Training finds that only at the step that decodes it."""
+    if not (indices := examples.patches.nonzero()[0].tolist()):
+        return
+    console.say(f"Decoding the images and videos of {count(len(indices), 'example')}")
+    bad = UndecodableRows(len(examples), skip=skip)
+    workers = min(cores(), len(indices) // _DECODED_AT_ONCE)
+    decode = partial(decoding_faults, codec, examples)
+    for found in DataLoader(indices, _DECODED_AT_ONCE, collate_fn=decode, num_workers=workers if workers > 1 else 0):
+        bad.add(found)
 
 
 def _without_weights(recipe: Recipe, source: Source) -> nn.Module | None:

@@ -10,6 +10,7 @@ from ..data.chat.answers import visible_text
 from ..data.types import BadRow, MediaCodec, Prompt
 from ..runtime import console, ranks
 from ..runtime.errors import UserError
+from .limits import position_limit
 from .names import unwrap
 
 # Every token gathers every block, so text prompts share their passes.
@@ -37,22 +38,26 @@ def answer(
     prompts: Sequence[Prompt],
     codec: MediaCodec | None,
     max_new_tokens: int,
-    data_rank: int | None = None,
-    data_size: int | None = None,
+    data_rank: int,
+    data_size: int,
 ) -> list[str]:
-    """The answers, in order, on every rank. The ranks share the work."""
-    if data_rank is None or data_size is None:
-        data_rank, data_size = ranks.rank(), ranks.world_size()
+    """The answers, in order, on every rank. The ranks share the work. An answer ends where the model's positions do."""
+    limit = position_limit(model)
+    # A rank that has finished goes on with the others, so prompts that run at one time must have the same room.
+    by_room: dict[int, list[int]] = {}
+    for index, prompt in enumerate(prompts):
+        room = max_new_tokens if limit is None else min(max_new_tokens, limit - len(prompt.input_ids))
+        by_room.setdefault(room, []).append(index)
     size = 1 if codec is not None else _BATCH_TOKENS // max((len(p.input_ids) for p in prompts), default=1)
-    size = max(1, min(size, _BATCH_SIZE))
-    per_round = size * data_size
+    per_round = max(1, min(size, _BATCH_SIZE)) * data_size
     answers: dict[int, str] = {}
     with evaluating(model):
-        for start in range(0, len(prompts), per_round):
-            mine = range(start + data_rank, min(start + per_round, len(prompts)), data_size)
-            batch = [prompts[index] for index in mine or [start]]  # a rank with no prompt must still take part
-            texts = _generate(model, tokenizer, batch, codec, max_new_tokens if mine else 1)
-            answers.update(zip(mine, texts, strict=False))
+        for room, indices in by_room.items():
+            for start in range(0, len(indices), per_round):
+                mine = indices[start + data_rank : start + per_round : data_size]
+                batch = [prompts[index] for index in mine or [indices[start]]]  # an idle rank must still take part
+                texts = _generate(model, tokenizer, batch, codec, room if mine else 1)
+                answers.update(zip(mine, texts, strict=False))
     everyone = {index: text for theirs in ranks.gather(answers) for index, text in theirs.items()}
     return [everyone[index] for index in range(len(prompts))]
 

@@ -1,17 +1,24 @@
 """What a model can take in: how many positions, and which tokens."""
 
+import itertools
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
 from ..data.cache.store import StoredExamples
+from ..data.types import Prompt
 from ..runtime.errors import UserError
 from .names import unwrap
 from .parts import part_of_module
 
 _POSITION_TABLE = re.compile(
     r"(^|\.)(wpe|embed_positions|position_embeddings|positions_embed|pos_encoding)(\.base_layer|\.original_module)?$"
+)
+_OWN_TOKENIZER = (
+    "Use the model's own tokenizer. If you added tokens to it, call resize_token_embeddings(len(tokenizer)) on the "
+    "model and save both."
 )
 
 
@@ -29,8 +36,11 @@ def position_limit(model: nn.Module) -> int | None:
     return min((tables[name] for name in own), default=None)
 
 
-def check_examples(model: nn.Module, examples: StoredExamples) -> None:
-    """Refuse the first example that would be looked up outside a table. Reads shapes, and no weights."""
+def check_examples(model: nn.Module, examples: StoredExamples, generations: int = 0) -> None:
+    """Refuse the first example that would be looked up outside a table. Reads shapes, and no weights.
+
+    The first `generations` prompts are checked too, as `max_length` does not cut those.
+    """
     plain: Any = unwrap(model)
     if (limit := position_limit(model)) is not None and (over := examples.lengths > limit).any():
         first = int(over.argmax())
@@ -46,6 +56,23 @@ def check_examples(model: nn.Module, examples: StoredExamples) -> None:
             first = int(over.argmax())
             raise UserError(
                 f"{examples[first].where}: the example has the token {highest[first]}, and the model's {what} "
-                f"{len(weight):,} rows, counted from 0.\nUse the model's own tokenizer. If you added tokens to it, "
-                "call resize_token_embeddings(len(tokenizer)) on the model and save both."
+                f"{len(weight):,} rows, counted from 0.\n{_OWN_TOKENIZER}"
+            )
+    check_prompts(model, itertools.islice(filter(None, map(examples.prompt, range(len(examples)))), generations))
+
+
+def check_prompts(model: nn.Module, prompts: Iterable[Prompt]) -> None:
+    """Refuse the first prompt that the model can't answer."""
+    plain: Any = unwrap(model)
+    limit, weight = position_limit(model), getattr(plain.get_input_embeddings(), "weight", None)
+    for prompt in prompts:
+        if limit is not None and len(prompt.input_ids) >= limit:
+            raise UserError(
+                f"{prompt.where}: the prompt has {len(prompt.input_ids):,} tokens, and the model has positions for "
+                f"{limit:,}, so there is no room for an answer.\nShorten the row, or take it out of data.eval."
+            )
+        if weight is not None and (highest := prompt.input_ids.max(initial=0)) >= len(weight):
+            raise UserError(
+                f"{prompt.where}: the prompt has the token {highest}, and the model's embeddings have "
+                f"{len(weight):,} rows, counted from 0.\n{_OWN_TOKENIZER}"
             )

@@ -52,10 +52,10 @@ class PackedData:
         self.train, self.notes, self.stop_ids = prepared.train, prepared.notes, prepared.stop_ids
         self.eval: Any = {key: self._prepare(rows) for key, rows in named.items()} if named else prepared.eval
         self.batch_size = batch_size_of(config, self.train.lengths) if self.train is not None else 0
-        preflight.check_data(config, args, self.train, self._eval_sets)
+        preflight.check_data(config, args, self.train, self.eval_sets)
 
     @property
-    def _eval_sets(self) -> list[StoredExamples]:
+    def eval_sets(self) -> list[StoredExamples]:
         return list(self.eval.values()) if isinstance(self.eval, dict) else [self.eval] * (self.eval is not None)
 
     def training_examples(self) -> StoredExamples:
@@ -69,7 +69,7 @@ class PackedData:
 
     def examples_of(self, rows: Any) -> StoredExamples:
         """What is handed to `evaluate`: our own examples, or raw rows."""
-        return rows if any(rows is each for each in (self.train, *self._eval_sets)) else self._prepare(rows)
+        return rows if any(rows is each for each in (self.train, *self.eval_sets)) else self._prepare(rows)
 
     def _prepare(self, rows: Any) -> StoredExamples:
         config = replace(self.config, train=None, eval=None)

@@ -19,6 +19,7 @@ from ..data.cache.bad_rows import UndecodableRows
 from ..data.cache.store import StoredExamples
 from ..data.types import Prompt, tokenizer_of
 from ..models.generation import answer, room_for, stop_at
+from ..models.limits import check_examples
 from ..parallel.sharded_model import ShardedModel
 from ..runtime import ranks
 from ..runtime.errors import UserError
@@ -41,6 +42,10 @@ class PackedFeed(Feed):
         self._answers: list[dict[str, str]] = []
 
     def attach(self, sharded: ShardedModel) -> None:
+        if self.data.train is not None:
+            check_examples(sharded.model, self.data.train)
+        for examples in self.data.eval_sets:
+            check_examples(sharded.model, examples, self._config.eval_generations)
         stop_at(sharded.model, tokenizer_of(self.data.processor), self.data.stop_ids)
         longest = min(self._config.max_length, self._config.token_budget) if sharded.sharding.compile else None
         self.runner = StepRunner(sharded, self._objective, longest=longest)
@@ -70,6 +75,7 @@ class PackedFeed(Feed):
         if rows is None:
             raise UserError("There is nothing to evaluate on. Pass eval_dataset, or set data.eval.")
         examples = self.data.examples_of(rows)
+        check_examples(self._model, examples, self._config.eval_generations)
         room = 0.9 * _EVALUATION_PASSES * self._config.token_budget * self._layout.data_size
         size = max(self._layout.data_size, int(room / examples.lengths.mean()))
         options = loader_options(args, self._layout.data_rank) | {"persistent_workers": False}

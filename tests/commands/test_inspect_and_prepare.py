@@ -15,7 +15,7 @@ from hf_fsdp2_trainer.runtime.errors import UserError
 from hf_fsdp2_trainer.weights import pretrained
 from tests.data.support import TOKENIZER, assistant, user
 from tests.tiny import chats, save_model, write_jsonl
-from tests.tiny_vision import mixed_rows, save_vision_model
+from tests.tiny_vision import mixed_rows, picture, row, save_vision_model
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +58,15 @@ def test_inspect_shows_labels_counts_and_every_bad_row(model, tmp_path, capsys):
     assert all(f"line {line}: no known format" in page for line in range(11, 23))
 
 
+def test_no_direction_control_reaches_the_terminal(model, tmp_path, capsys):
+    rows = [{"prompt": "a\u202eb שלום", "completion": "\u2066c", "x\u202e": 1}, {"y\u202e": 1}]
+    for as_json in (False, True):
+        with pytest.raises(UserError):
+            inspect.run(recipe(tmp_path, model, rows, name="z\u202e.jsonl"), json=as_json)
+    said = "".join(capsys.readouterr())
+    assert "a\\u202eb שלום" in said and not {"\u202e", "\u2066"} & set(said)
+
+
 def test_inspect_says_once_that_every_row_has_the_same_fault(model, tmp_path, capsys):
     with pytest.raises(UserError, match="The same goes for all 30 rows"):
         inspect.run(recipe(tmp_path, model, [{"question": "Q", "answer": "A"}] * 30))
@@ -73,6 +82,18 @@ def test_inspect_counts_images_and_videos(tmp_path, capsys):
     assert [(line["images"], line["videos"]) for line in lines] == [(0, 0), (1, 0), (0, 1)]
     inspect.run(loaded)
     assert "<|image_pad|>(x" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", [inspect, prepare])
+def test_an_image_that_is_damaged_below_its_header_is_found(command, tmp_path, capsys):
+    picture().save(tmp_path / "a.png")
+    (tmp_path / "cut.png").write_bytes((tmp_path / "a.png").read_bytes()[:-400])
+    rows = [row(("image", "cut.png" if number == 35 else "a.png"), "Q") for number in range(40)]
+    model = save_vision_model(tmp_path / "model")
+    with pytest.raises(UserError, match=r"line 36: image cut\.png is damaged"):
+        command.run(recipe(tmp_path, model, rows))
+    assert command.run(recipe(tmp_path, model, rows[20:], "data.on_bad_row=skip")) == 0
+    assert "line 16: image cut.png is damaged" in capsys.readouterr().err
 
 
 def test_prepare_fills_the_cache_and_inspect_needs_no_weights(tmp_path, monkeypatch):
