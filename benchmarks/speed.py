@@ -184,7 +184,11 @@ class Race:
         for name in options.peers:
             if best := self.fastest(name, PEERS[name], ladders):
                 entries[name] = (PEERS[name], best, [])
-        for number in range(options.rounds):
+        return self.take_turns(entries)
+
+    def take_turns(self, entries):
+        """`entries` has each trainer's contestant, its setting, and a list for its runs."""
+        for number in range(self.options.rounds):
             for name, (contestant, setting, runs) in entries.items():
                 runs.append(self.run(name, contestant, setting, number))
         return {name: (setting, [run for run in runs if run]) for name, (_, setting, runs) in entries.items()}

@@ -59,7 +59,7 @@ def _lora(case):
     return LoraConfig(r=16, target_modules=TARGETS) if case.lora else None
 
 
-def _result(trainer, clock):
+def result_of(trainer, clock):
     lines = [line for line in trainer.state.log_history if "loss" in line]
     return {
         "seconds": clock.times[-1] - clock.times[0],
@@ -86,15 +86,15 @@ def ours(case, tokens, **options):
     clock = Clock()
     trainer = our_trainer(case, tokens, clock, **options)
     trainer.train()
-    return _result(trainer, clock)
+    return result_of(trainer, clock)
 
 
 def compiled(case, tokens):
     return ours(case, tokens, compile=True)
 
 
-def _peer(case, micro_batch, padding_free, config_class, trainer_class, /, **own):
-    work, clock = case.work, Clock()
+def peer_arguments_and_model(case, micro_batch, config_class, /, **own):
+    work = case.work
     images = work.name == "images"
     args = config_class(
         **_settings(case),
@@ -118,8 +118,14 @@ def _peer(case, micro_batch, padding_free, config_class, trainer_class, /, **own
     if case.lora:
         transformers.set_seed(42)
         model = get_peft_model(model, _lora(case))
+    return args, model
+
+
+def _peer(case, micro_batch, padding_free, config_class, trainer_class, /, **own):
+    work, clock = case.work, Clock()
+    args, model = peer_arguments_and_model(case, micro_batch, config_class, **own)
     processor = transformers.AutoProcessor.from_pretrained(work.model)
-    if images:
+    if work.name == "images":
         rows = datasets.Dataset.from_list([{"row": index} for index in range(len(work.rows))])
         collate = image_work.Collator(processor)
 
@@ -142,7 +148,7 @@ def _peer(case, micro_batch, padding_free, config_class, trainer_class, /, **own
     )
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
-    return _result(trainer, clock)
+    return result_of(trainer, clock)
 
 
 def stock(case, micro_batch, padding_free):
