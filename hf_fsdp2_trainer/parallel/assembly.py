@@ -100,7 +100,7 @@ def assemble(
     with oom.while_loading(model, sharding):
         materialise(model, layout.device, on_host=sharding.cpu_offload)
     nf4.mark_packed(model)
-    keep_towers_in_step(model)
+    keep_towers_in_step(model, layout.context)
 
     result_dtype = own_dtypes.pop() if len(own_dtypes) == 1 and unwrap(model) is model else None
     sharded = ShardedModel(model, source, layout, sharding, stacks, result_dtype, renamed, in_hand)
