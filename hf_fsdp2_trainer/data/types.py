@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -58,6 +58,18 @@ class Example:
     media: tuple[Media, ...]
     where: str
     """Such as `train.jsonl, line 812`."""
+    chosen_length: int = 0
+    """A pair has its prompt and chosen answer up to here, and then its prompt and rejected answer."""
+
+    @property
+    def sequences(self) -> tuple["Example", ...]:
+        """What the model reads, each from its start: one, or the two of a pair."""
+        if not self.chosen_length:
+            return (self,)
+        parts = slice(self.chosen_length), slice(self.chosen_length, None)
+        return tuple(
+            replace(self, input_ids=self.input_ids[at], labels=self.labels[at], chosen_length=0) for at in parts
+        )
 
 
 @dataclass(frozen=True)

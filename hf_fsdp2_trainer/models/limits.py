@@ -42,10 +42,10 @@ def check_examples(model: nn.Module, examples: StoredExamples, generations: int 
     The first `generations` prompts are checked too, as `max_length` does not cut those.
     """
     plain: Any = unwrap(model)
-    if (limit := position_limit(model)) is not None and (over := examples.lengths > limit).any():
+    if (limit := position_limit(model)) is not None and (over := (lengths := examples.longest_sequences) > limit).any():
         first = int(over.argmax())
         raise UserError(
-            f"{examples[first].where}: the example has {examples.lengths[first]:,} tokens, and the model has "
+            f"{examples[first].where}: the example has {lengths[first]:,} tokens, and the model has "
             f"positions for {limit:,}.\nSet data.max_length={limit} to cut such examples, or shorten them."
         )
     for table, what, highest in (

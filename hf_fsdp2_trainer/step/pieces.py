@@ -51,7 +51,8 @@ class Cutter:
             inputs = self._own_frames(self.family, batch.inputs, wanted)
         inputs |= {"input_ids": ids[:, start:end].clone(), "position_ids": position_ids[..., start:end].clone()}
         own = ((batch.positions >= start) & (batch.positions < end)).nonzero().squeeze(1)
-        return replace(batch, inputs=inputs, positions=batch.positions[own] - start, targets=batch.targets[own])
+        positions, owners = batch.positions[own] - start, None if batch.owners is None else batch.owners[own]
+        return replace(batch, inputs=inputs, positions=positions, targets=batch.targets[own], owners=owners)
 
     def _own_frames(self, family: Family, inputs: dict[str, Any], wanted: list[int]) -> dict[str, Any]:
         """Frames are dealt in the row's order and in equal shares, wherever their tokens lie.

@@ -85,7 +85,8 @@ class Costs:
 
     def of(self, examples: StoredExamples, indices: np.ndarray) -> list[float]:
         lengths = examples.lengths[indices].astype(np.float64)
-        attention = self.per_token_pair * lengths**2
+        chosen = examples.chosen_lengths[indices]  # a pair is two sequences
+        attention = self.per_token_pair * (chosen**2 + (lengths - chosen) ** 2)
         ends = self.per_label * examples.label_counts[indices] + self.per_patch * examples.patches[indices]
         return (lengths + attention + ends).tolist()
 
@@ -147,7 +148,7 @@ class Steps:
         for index in indices:
             example = self.examples[index]
             try:
-                decoded = self.codec.decode(example.input_ids, example.media) if self.codec else {}
+                decoded = self.codec.decode(example.sequences[0].input_ids, example.media) if self.codec else {}
                 found.append((index, example, decoded))
             except BadRow as error:
                 bad[index] = f"{example.where}: {error}"

@@ -3,8 +3,7 @@
 import functools
 import itertools
 import json
-import time
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from importlib.metadata import version
@@ -12,37 +11,38 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from rich import progress
 
 from ...recipe.data_config import DataConfig
-from ...runtime import console
 from ...runtime.errors import UserError
+from ...runtime.progress_bar import progress_bar
 from ..chat.tokens import fingerprint_of
-from ..read.columns import Row, UnskippableRow
+from ..read.columns import UnskippableRow
 from ..read.row_sources import RawRow, RowSource
 from ..types import BadRow, MediaCodec, tokenizer_of, writing_to_cache
 from . import entries, workers
 from .bad_rows import too_many_bad
 from .encode import RowEncoder, RowFindings, template_of
 from .entries import EncodedBatch
+from .pair_encoder import PairEncoder
 from .source_report import SourceReport
 
-CACHE_VERSION = 3
+CACHE_VERSION = 4
 """Raise it whenever the same rows and settings give other examples, notes or files."""
 BATCH_ROWS = 256
 _BATCH_BYTES = 2**20
 
 
 class CacheBuilder:
-    def __init__(self, config: DataConfig, processor: Any, codec: MediaCodec | None, root: Path) -> None:
+    def __init__(self, config: DataConfig, processor: Any, codec: MediaCodec | None, root: Path, pairs: bool) -> None:
         self.config = config
         self.processor = processor
         self.codec = codec
         self.root = root
+        self.pairs = pairs
 
     @functools.cached_property
     def _encoder(self) -> RowEncoder:
-        return RowEncoder(self.config, self.processor, self.codec, self.root)
+        return (PairEncoder if self.pairs else RowEncoder)(self.config, self.processor, self.codec, self.root)
 
     @functools.cached_property
     def _settings(self) -> list[Any]:
@@ -51,7 +51,7 @@ class CacheBuilder:
         return [
             [CACHE_VERSION, version("transformers"), version("tokenizers")],
             [*tokenizer, template_of(self.processor)],
-            [self.config.system, self.config.train_on, self.config.max_length],
+            [self.config.system, self.config.train_on, self.config.max_length, self.pairs],
             self.codec.fingerprint if self.codec else None,
         ]
 
@@ -71,11 +71,13 @@ class CacheBuilder:
             writer = entries.EntryWriter(self.root)
         work = functools.partial(self._encode, source, folders, questions)
         rows = source.rows(self.config.max_length)
-        with writer, closing(_with_progress(workers.in_order(work, _batches(rows)), source)) as batches:
+        bar = progress_bar(f"Tokenising {source.name}", source.count, "rows")
+        with writer, bar as advance, closing(workers.in_order(work, _batches(rows))) as batches:
             report = SourceReport(source.name, source.places, writer.scratch, writer.tally)
             for batch in batches:
                 with writing_to_cache(self.root):
                     writer.add(batch)
+                advance(batch.tally.rows)
                 if not to_the_end and batch.bad and self.config.on_bad_row == "stop":
                     raise report.refusal(self.config, whole=False)
             with writing_to_cache(self.root):
@@ -89,7 +91,7 @@ class CacheBuilder:
             try:
                 if isinstance(value, BadRow):
                     raise value
-                examples = self._encoder.encode(Row(value, source.columns), dirs[file], findings, questions=questions)
+                examples = self._encoder.encode(value, source.columns, dirs[file], findings, questions=questions)
             except UnskippableRow as error:
                 raise UserError(f"{source.places[file]} {position}: {error}") from None
             except BadRow as error:
@@ -127,30 +129,3 @@ def _size_of(value: Any) -> int:
     if isinstance(value, list):
         return 8 * len(value) if value and isinstance(value[0], int) else sum(map(_size_of, value))
     return 3 * value.width * value.height if hasattr(value, "getbands") else 8  # A decoded PIL image.
-
-
-def _with_progress(batches: Generator[EncodedBatch], source: RowSource) -> Generator[EncodedBatch]:
-    """A bar on a terminal, and a line now and then in a log. It starts no thread, as workers are forked."""
-    live, label = console.console.is_terminal, console.printable(f"Tokenising {source.name}")
-    bar = progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.TextColumn("{task.completed:,} rows"),
-        progress.TimeRemainingColumn(),
-        console=console.console,
-        auto_refresh=False,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-        disable=not live,
-    )
-    task, rows, shown = bar.add_task(label, total=source.count), 0, time.monotonic()
-    with bar, closing(batches):
-        for batch in batches:
-            yield batch
-            rows += batch.tally.rows
-            if time.monotonic() - shown > (0.2 if live else 15):
-                shown = time.monotonic()
-                bar.update(task, completed=rows, refresh=True)
-                if not live:
-                    console.say(f"{label}: {rows:,}{f' of {source.count:,}' if source.count else ''} rows")

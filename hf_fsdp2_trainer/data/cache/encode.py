@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,10 @@ class EncodedExample:
     media: tuple[Media, ...] = ()
     patches: int = 0
     question: Prompt | None = None
+    chosen_length: int = 0
+    """For a pair, where the rejected sequence starts."""
+    shared_length: int = 0
+    """For a pair, how far its two sequences start alike."""
 
 
 @dataclass
@@ -45,6 +50,9 @@ class RowFindings:
     cut_tokens: int = 0
     files: list[str] = field(default_factory=list)
     """Paths that the result depends on, whether or not they exist."""
+
+    def note_unused(self, names: Sequence[str], where: str = "") -> None:
+        self.facts.update(f"unused:{name[:40]}{where}" for name in names[:20])
 
 
 def template_of(processor: Any) -> str | dict[str, str] | None:
@@ -80,14 +88,15 @@ class RowEncoder:
         if self._labeller:
             self._labeller.forget()
 
-    def encode(self, row: Row, folders: list[Path], findings: RowFindings, *, questions: bool) -> list[EncodedExample]:
+    def encode(
+        self, raw: Any, columns: dict[str, str], folders: list[Path], findings: RowFindings, *, questions: bool
+    ) -> list[EncodedExample]:
         """Raises `BadRow`. A row that has no label gives no example."""
+        row = Row(raw, columns)
         findings.facts.add(f"format:{row.format}")
-        findings.facts.update(f"unused:{name[:40]}" for name in row.unused()[:20])
+        findings.note_unused(row.unused())
         content = read_row(row, system=self.config.system, sees=self._placer is not None)
         if isinstance(content, Conversation):
-            for turn in content.turns:
-                findings.facts.update(f"unused:{key[:40]} (in a message)" for key in turn.unused[:20])
             examples = [self._chat(content, folders, findings, questions)]
         else:
             if self.config.system:
@@ -131,6 +140,8 @@ class RowEncoder:
         return [EncodedExample(part, bytearray(b"\1" * len(part))) for part in parts]
 
     def _chat(self, chat: Conversation, folders: list[Path], findings: RowFindings, questions: bool) -> EncodedExample:
+        for turn in chat.turns:
+            findings.note_unused(turn.unused, " (in a message)")
         placed: list[ExpandedMedia] = []
         if attachments := chat.attachments:
             if self._placer is None:
@@ -265,7 +276,7 @@ class RowEncoder:
         if len(example.ids) > length:
             length = next((start for _, start, end in located if start < length < end), length)
             findings.facts.add("cut")
-            findings.cut_tokens = len(example.ids) - length
+            findings.cut_tokens += len(example.ids) - length
             example.ids, example.learned = example.ids[:length], example.learned[:length]
         kept = [one for one, _, end in located if end <= length]
         example.media = tuple(one.media for one in kept)

@@ -38,8 +38,9 @@ class Prepared:
         """Training takes no example that is longer than a forward pass."""
         for examples in (self.train, self.eval):
             if examples and (longest := int(examples.lengths.max())) > config.token_budget:
+                what = "pair, with its prompt counted twice, has" if examples.are_pairs else "example has"
                 raise UserError(
-                    f"{examples[int(examples.lengths.argmax())].where}: the example has {longest} tokens, "
+                    f"{examples[int(examples.lengths.argmax())].where}: the {what} {longest} tokens, "
                     f"and data.micro_batch_tokens allows {config.token_budget} in a forward pass.\n"
                     "Raise data.micro_batch_tokens, or lower data.max_length to cut such examples."
                 )
@@ -55,10 +56,12 @@ def prepare_data(
     seed: int = 42,
     need_train: bool = True,
     tolerant: bool = False,
+    pairs: bool = False,
 ) -> Prepared:
     """Call on every rank. `*_rows` are raw rows from Python.
 
     With `tolerant`, bad rows stop nothing: the caller lists them, and then calls each report's `check`.
+    With `pairs`, each row is a prompt with a chosen and a rejected answer.
     """
     root = Path(os.path.abspath(os.path.expanduser(config.cache_dir or entries.default_root())))
     fraction = _fraction(config.eval)
@@ -72,7 +75,7 @@ def prepare_data(
             sources["train"] = _sources("train", config.train, train_rows, columns)
         if not fraction and (config.eval is not None or eval_rows is not None):
             sources["eval"] = _sources("eval", config.eval, eval_rows, columns)
-        builder = CacheBuilder(config, processor, codec, root)
+        builder = CacheBuilder(config, processor, codec, root, pairs)
         reports: dict[str, list[SourceReport]] = {side: [] for side in sources}
         for side, own in sources.items():
             for source in own:

@@ -29,6 +29,9 @@ INDEX = np.dtype(
         ("digest", "<u8"),
         ("highest_token", "<i4"),
         ("highest_label", "<i4"),
+        ("chosen_length", "<i4"),
+        ("chosen_labels", "<i4"),
+        ("shared_length", "<i4"),
     ]
 )
 ARRAYS: dict[str, Any] = {"index": INDEX, "ids": np.dtype("<i4"), "learned": np.uint8, "extras": np.uint8}
@@ -53,7 +56,8 @@ class ExampleBlock:
         counts = len(example.ids), example.learned.count(1), example.patches
         place = len(self.extras), len(extra), row, file, position
         highest = ids.max(), ids[np.frombuffer(example.learned, bool)].max()
-        self.entries.append((len(self.learned), *counts, *place, digest.intdigest(), *highest))
+        pair = example.chosen_length, example.learned.count(1, 0, example.chosen_length), example.shared_length
+        self.entries.append((len(self.learned), *counts, *place, digest.intdigest(), *highest, *pair))
         self.ids += ids.tobytes()
         self.learned += example.learned
         self.extras += extra
@@ -165,6 +169,29 @@ class StoredExamples:
         return self.column("patches")
 
     @functools.cached_property
+    def chosen_lengths(self) -> np.ndarray:
+        """The part of a pair's length that is its prompt and chosen answer. This and the next two are 0 for others."""
+        return self.column("chosen_length")
+
+    @functools.cached_property
+    def chosen_labels(self) -> np.ndarray:
+        return self.column("chosen_labels")
+
+    @functools.cached_property
+    def shared_lengths(self) -> np.ndarray:
+        """How far a pair's two sequences start alike."""
+        return self.column("shared_length")
+
+    @property
+    def are_pairs(self) -> bool:
+        return bool(self.chosen_lengths.any())
+
+    @property
+    def longest_sequences(self) -> np.ndarray:
+        """What `max_length` bounds: an example's length, or that of a pair's prompt with its longer answer."""
+        return np.maximum(self.chosen_lengths, self.lengths - self.chosen_lengths)
+
+    @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of the content: the same on any machine, wherever the files lie."""
         return xxhash.xxh3_128_hexdigest(self.column("digest", "<u8").tobytes())
@@ -186,7 +213,8 @@ class StoredExamples:
         head, media, where = part.unpack(entry)
         tokens = slice(entry["start"], entry["start"] + entry["length"])
         ids = part.ids[tokens].astype(np.int64)
-        return Example(ids, np.where(part.learned[tokens], ids, IGNORE), media[: head.get("shown")], where)
+        labels = np.where(part.learned[tokens], ids, IGNORE)
+        return Example(ids, labels, media[: head.get("shown")], where, int(entry["chosen_length"]))
 
     def prompt(self, index: int) -> Prompt | None:
         """For evaluation data. None for a row that has no prompt, such as plain text."""

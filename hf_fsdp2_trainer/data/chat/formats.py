@@ -13,6 +13,9 @@ from .messages import ROLES, add_content, link_calls, read_tools, read_turns
 _OBJECTS_IN_A_CELL = re.compile(r'\s*\[\s*\{\s*".*\}\s*\]\s*\Z', re.DOTALL)
 _KNOWN_ROLE = re.compile(rf'"(?:role|from)"\s*:\s*"({"|".join(ROLES)})"', re.IGNORECASE)
 _FIRST_KEY = re.compile(r'\s*\[\s*\{\s*"(?:role|from|content|value)"\s*:', re.IGNORECASE)
+_MESSAGE_IN_A_CELL = re.compile(
+    r'\s*\{(?=.*?"(role|from)"\s*:\s*"(assistant|gpt)")\s*"(role|from|content|value)"', re.DOTALL
+)
 _PRINTED_MESSAGES = re.compile(r"""(?=\[?\{'\w+': ).*?'(role|from)': '(system|user|assistant|human|gpt)'""", re.DOTALL)
 _PRINTED_ANY_ROLE = re.compile(r"""\[\{'((role|from)': '[\w -]+', '(content|value)': ['"]|content': .*?, 'role': ')""")
 
@@ -120,6 +123,8 @@ def _pair(row: Row) -> Conversation:
             "or write a chat as messages."
         )
     prompt = _messages_in(prompt, row.name("prompt")) or prompt
+    if _are_messages(prompt) and isinstance(completion, str) and _MESSAGE_IN_A_CELL.match(completion):
+        completion = f"[{completion}]"
     if messages := _messages_in(completion, row.name("completion")):
         known = _KNOWN_ROLE.search(completion)
         answers_it = _are_messages(prompt) or (known and ROLES.get(known[1].lower()) in ("assistant", "call"))

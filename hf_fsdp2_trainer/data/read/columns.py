@@ -8,6 +8,7 @@ from typing import Any
 
 from ...runtime.errors import UserError
 from ..types import BadRow
+from .pair_columns import SIDES, answer_columns, columns_for, unfolded
 from .values import fields_of, is_blank, key_of
 
 FORMATS = {
@@ -19,7 +20,7 @@ FORMATS = {
     "text": ("text",),
 }
 BESIDE_CHATS = ("system", "tools", "images", "videos", "reasoning", "chat_template_kwargs")
-OURS = (*(name for names in FORMATS.values() for name in names), *BESIDE_CHATS)
+OURS = (*(name for names in FORMATS.values() for name in names), *BESIDE_CHATS, *SIDES)
 SYNONYMS = {
     "image": "images",
     "video": "videos",
@@ -63,6 +64,11 @@ def header_names(columns: Mapping[str, str]) -> frozenset[str]:
     return frozenset((*OURS, *SYNONYMS, *_QUESTIONS, *_ANSWERS, *map(key_of, columns.values())))
 
 
+def listed(columns: Iterable[Any]) -> str:
+    names = [f'"{str(name)[:40]}"' for name in columns]
+    return ", ".join(names[:20]) + (", ..." if len(names) > 20 else "") if names else "(none)"
+
+
 class Row:
     """A row's values by our names."""
 
@@ -71,7 +77,7 @@ class Row:
             raw = {"messages": raw}
         self._raw = raw
         self._columns = columns
-        self.fields = fields_of(raw, "the row")
+        self.fields = unfolded(fields_of(raw, "the row"), columns)
         """By the file's names, in lower case."""
         self._theirs = {ours: key_of(theirs) for ours, theirs in columns.items()}
         taken = set(self._theirs.values())
@@ -82,7 +88,8 @@ class Row:
             if key not in taken and ours in OURS and (ours == key or ours not in self.fields):
                 self._theirs.setdefault(ours, key)
         self.has_media = not is_blank(self.get("images")) or not is_blank(self.get("videos"))
-        self._refuse_preferences(taken)
+        self._refuse_pair()
+        self._refuse_bad_answer(taken)
         self.format = self._format()
 
     def get(self, ours: str) -> Any:
@@ -99,7 +106,7 @@ class Row:
         name = self.name(ours)
         if name in map(key_of, self._raw):
             raise BadRow(f'"{name}" is empty.')
-        raise BadRow(f'the row has no "{name}"; its columns are {self._listed()}.{self._advice(ours)}')
+        raise BadRow(f'the row has no "{name}"; its columns are {listed(self._raw)}.{self._advice(ours)}')
 
     def unused(self) -> list[str]:
         if len(self.fields) == 1:
@@ -108,24 +115,39 @@ class Row:
         used = {self._theirs.get(ours) for ours in (*FORMATS[self.format], *(BESIDE_CHATS if chat else ()))}
         return [key for key, value in self.fields.items() if key not in used and not is_blank(value)]
 
-    def _refuse_preferences(self, taken: set[str]) -> None:
-        if "chosen" in self.fields and "rejected" in self.fields and not taken & {"chosen", "rejected"}:
-            keys = list(map(key_of, self._raw))
-            whole = "text" if isinstance(self.fields["chosen"], str) else "messages"
-            columns = self._columns_for("chosen", keys) or {whole: "chosen"}
-            raise UnskippableRow(
-                'this is preference data ("chosen" and "rejected"), for DPO and the like; this trainer does '
-                f"supervised fine-tuning. To learn the chosen answers alone, set {self._setting(columns)}."
-            )
+    def _refuse_pair(self) -> None:
+        if (answers := answer_columns(self.fields, self._columns)) is None:
+            return
+        if any(key_of(theirs) in answers for ours, theirs in self._columns.items() if ours not in SIDES):
+            return
+        # Under their less common names, answers may be extra columns of a supervised row.
+        if answers != SIDES and self._columns.keys().isdisjoint(SIDES) and self._has_one_answer():
+            return
+        chosen, rejected = answers
+        columns = columns_for(chosen, self.fields, self._columns)
+        if columns is None or (isinstance(self.fields.get(chosen), str) and "messages" not in columns):
+            columns = self._columns_for(chosen, [*self.fields, *map(key_of, self._raw)]) or {"text": chosen}
+        raise UnskippableRow(
+            f'this is preference data ("{chosen}" and "{rejected}"). To learn from the pairs, set objective.name=dpo. '
+            f"To learn the chosen answers alone, set {self._setting(columns)}."
+        )
+
+    def _has_one_answer(self) -> bool:
+        if self.has_media and _first(_ANSWERS, self.fields):
+            return True
+        return not self._theirs.keys().isdisjoint(
+            ("completion", "messages", "conversations", "output", "text", "input_ids")
+        )
+
+    def _refuse_bad_answer(self, taken: set[str]) -> None:
         verdicts = {key: key_of(self.fields[key]) for key in {"kto_tag", "label"} - taken if key in self.fields}
         has_answer = not self._theirs.keys().isdisjoint(("completion", "messages", "conversations", "output"))
         # Beside columns of other names, a label of 0 is more likely a class.
         bad_labels = _FALSE if "completion" in self.fields else ("false",) if has_answer else ()
         if verdicts.get("kto_tag") in _FALSE or verdicts.get("label") in bad_labels:
             raise UnskippableRow(
-                "this is unpaired preference data (KTO), and the row is marked as a bad answer; this trainer "
-                "does supervised fine-tuning. Keep only the good rows, or rename a label that means "
-                "something else."
+                "this is unpaired preference data (KTO), and the row is marked as a bad answer, which no "
+                "objective here can use. Keep only the good rows, or rename a label that means something else."
             )
 
     def _format(self) -> str:
@@ -145,17 +167,13 @@ class Row:
         for name, keys in FORMATS.items():
             if keys[0] in present:
                 return name
-        raise BadRow(f"no known format has the columns {self._listed()}.{self._advice(None)}")
+        raise BadRow(f"no known format has the columns {listed(self._raw)}.{self._advice(None)}")
 
     def _is_pair(self) -> bool:
         """Data sets often keep the prompt that a row was made from beside the row itself."""
         if "completion" in map(key_of, self._raw):
             return True
         return all(is_blank(self.get(key)) for key in ("instruction", "text", "images", "videos"))
-
-    def _listed(self) -> str:
-        names = [f'"{str(name)[:40]}"' for name in self._raw]
-        return ", ".join(names[:20]) + (", ..." if len(names) > 20 else "") if names else "(none)"
 
     def _advice(self, missing: str | None) -> str:
         keys = [key_of(name) for name in self._raw][:200]
