@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from ..models.names import unwrap
+from ..parallel.gradients import first_not_finite
 from ..parallel.layout import Layout
 from ..parallel.sharded_model import ShardedModel
 from ..runtime import activity, ranks
@@ -31,6 +33,7 @@ from .writer import CheckpointWriter, own_pieces
 
 # A callback may decide these on one rank alone, by the clock or because only rank 0 runs it.
 _DECISIONS = ("should_training_stop", "should_epoch_stop", "should_evaluate", "should_log", "should_save")
+_BEST = ("training.metric_for_best_model", "training.greater_is_better")
 
 
 class Checkpointer:
@@ -47,6 +50,8 @@ class Checkpointer:
         """The one that the ranks have agreed to stop on."""
         self.save_is_due = False
         self._saved_step, self._saved_at = 0, time.monotonic()
+        self._skipped = 0
+        """How many of the latest steps were skipped, in a row."""
         # These are set while the folder is held.
         self._writer: CheckpointWriter | None = None
         self._start: start.Start | None = None
@@ -70,6 +75,10 @@ class Checkpointer:
             finally:
                 writer.close()
                 self._writer = self._start = self._constants = None
+
+    def guard(self) -> None:
+        """Before a write to the output folder, which another job may have taken over. Not collective."""
+        self.folder.check_lock()
 
     # Starting
 
@@ -116,17 +125,19 @@ class Checkpointer:
         assert self._start is not None
         self.progress, self._first_step = Progress(per_epoch, state.global_step), state.global_step + 1
         self._saved_step, self._saved_at, self._signal = state.global_step, time.monotonic(), 0
+        self._skipped = self._resumed.state["carried"]["skipped_in_a_row"] if self._resumed else 0
         self._position = self._resume(self._resumed, state) if self._resumed else None
         self._fingerprint_base(sharded)
         self._constants = contents.RunConstants.of(sharded.model, sharded.source, processor)
         sizes = contents.estimated_bytes(sharded.model, self._constants, self._args)
-        record, name = {"run": self._run, "named": None, "finished": False}, self._start.name
+        self._record = {"run": self._run, "named": self._start.name, "finished": False}
 
         def claim() -> None:
             self.folder.check_room(*sizes, self._saves_to_come(state), self._keep, self._resumed)
-            self.folder.write_record(record)  # first, so that a kill does not leave an older run marked as finished
+            # First, so that a kill does not leave an older run marked as finished.
+            self.folder.write_record(self._record | {"named": None})
             self.folder.set_aside(self._resumed)
-            self.folder.write_record(record | {"named": name})
+            self.folder.write_record(self._record)
 
         ranks.on_main(claim)
         position = self._position or {"epoch": 0, "steps": 0}
@@ -134,7 +145,9 @@ class Checkpointer:
 
     def _resume(self, checkpoint: Checkpoint, state: TrainerState) -> dict[str, Any]:
         state.compute_steps(self._args, state.max_steps)  # else the checkpoint's intervals would win
-        if checkpoint.state["best"] is not None:
+        if any(checkpoint.run["adjustable"].get(key) not in (None, self._run["adjustable"].get(key)) for key in _BEST):
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+        elif checkpoint.state["best"] is not None:
             best = checkpoint.folder.with_name(checkpoint.state["best"])
             state.best_model_checkpoint = str(best) if ranks.on_main(best.is_dir) else None
         say(f"Resuming from {checkpoint.folder}, after step {checkpoint.step} of {state.max_steps}.")
@@ -185,22 +198,29 @@ class Checkpointer:
         with self.watchdog.watching(where, model, unwrap(model)):  # PEFT's `generate` goes straight to the inner one
             yield self._resumed.state if position and self._resumed else None
 
-    def agree(self, control: TrainerControl, model: Any, optimizer: torch.optim.Optimizer) -> None:
-        """After each step and epoch: what any rank wants, all do. One collective, on the host."""
+    def agree(self, control: TrainerControl, model: Any, optimizer: torch.optim.Optimizer, skipped: int) -> None:
+        """After each step and epoch: what any rank wants, all do. One collective, on the host.
+
+        The latest `skipped` steps made no update.
+        """
         assert self._writer is not None
         saves = self._args.save_strategy != "no"
         late = saves and self._minutes is not None and time.monotonic() - self._saved_at >= 60 * self._minutes
         wishes = [getattr(control, name) for name in _DECISIONS]
-        number, by_clock, failed, *decisions = ranks.largest([self._stop.signal, late, self._writer.failed, *wishes])
+        news = [self._stop.signal, late, self._writer.failed, self.folder.lost]
+        number, by_clock, failed, lost, *decisions = ranks.largest([*news, *wishes])
         activity.note()
+        if lost:
+            self.guard()
         if failed:
             self.wait()
         if self.progress.step == self._first_step and saves and not self._args.save_only_model:
             optimizer_state(model, optimizer)  # refuses now, not hours later
         for name, decision in zip(_DECISIONS, decisions, strict=True):
             setattr(control, name, bool(decision))
-        self._signal = self._signal or int(number)
-        control.should_save = self.save_is_due = bool(control.should_save or by_clock or self._signal)
+        self._signal, self._skipped = self._signal or int(number), skipped
+        ends_badly = skipped and control.should_training_stop and self._saved_step != self.progress.step
+        control.should_save = self.save_is_due = bool(control.should_save or by_clock or self._signal or ends_badly)
 
     def stop_if_asked(self) -> None:
         if self._signal:
@@ -217,9 +237,11 @@ class Checkpointer:
     def save(self, now: Snapshot, sharded: ShardedModel, processor: Any, *, training: bool) -> Path | None:
         """Start to write a checkpoint. Returns its folder if that is to be pushed to the Hub."""
         assert self._writer is not None
-        args, folder, keep, step = self._args, self.folder, self._keep, now.state.global_step
+        args, folder, step = self._args, self.folder, now.state.global_step
+        keep = None if self._skipped else self._keep  # these weights may be why the steps fail
         with self.watchdog.watching(lambda: f"in the save after step {step}"):
             self.wait()
+            self._check_finite(sharded.model, step)
             best_step = now.state.best_global_step
             if best_step and (best_step == step or ranks.on_main(folder.checkpoint(best_step).is_dir)):
                 now.state.best_model_checkpoint = str(folder.checkpoint(best_step))
@@ -232,9 +254,8 @@ class Checkpointer:
             read_next = args.push_to_hub or any(map(trackers.reads_checkpoints, now.callbacks))
             goes_on = training and not self._signal and not now.control.should_training_stop
             copy = self._writer.can_copy(pieces, wanted=goes_on and not read_next)
-            self._writer.start(
-                folder.unfinished(step), pieces, files, lambda: folder.commit(step, keep, best), copy=copy
-            )
+            commit = partial(folder.commit, step, keep, best)
+            self._writer.start(folder.unfinished(step), pieces, files, commit, copy=copy, guard=self.guard)
             self._saved_step, self.save_is_due = step, False
             if not copy:
                 self.wait()
@@ -246,16 +267,35 @@ class Checkpointer:
         with activity.paused():  # the writer has a timeout of its own
             problem = self._writer and self._writer.wait()
         if problem:
-            kept = ", ".join(self.folder.checkpoint(step).name for step in self.folder.steps())
             raise Failure(
                 f"{self.folder.checkpoint(self._saved_step)} could not be saved: {problem}.\n"
-                + (f"The earlier checkpoints are whole: {kept}. " if kept else "There is no earlier one. ")
-                + "Fix that, then run the same command again."
+                f"{self._kept()} Fix that, then run the same command again."
             )
 
-    def end(self, best: str | None) -> None:
+    def _kept(self) -> str:
+        kept = ", ".join(self.folder.checkpoint(step).name for step in self.folder.steps())
+        return f"The earlier checkpoints are whole: {kept}." if kept else "There is no earlier one."
+
+    def _check_finite(self, model: Any, step: int) -> None:
+        if name := first_not_finite(model):
+            raise Failure(
+                f"after step {step}, {name} is not finite, so nothing more is saved.\n{self._kept()} Lower "
+                "training.learning_rate or raise training.adam_epsilon. To go on from a checkpoint with new values, "
+                "name it in training.resume_from_checkpoint."
+            )
+
+    def end(self, model: Any, best: str | None) -> None:
         """After the last step. A kill may have come between the last save and its clean-up."""
         self.wait()
+        step = self.progress.step
+        self._check_finite(model, step)
+        if self._skipped:
+            raise Failure(
+                f"the run ends with {self._skipped} skipped step(s), so the weights are those of step "
+                f"{step - self._skipped}, and may be broken.\nLook at the rows above, or lower training.learning_rate "
+                "and name an earlier checkpoint in training.resume_from_checkpoint.\nTo keep the weights all the same: "
+                f"hf-fsdp2 export {self.folder.checkpoint(step)} OUT"
+            )
         ranks.on_main(lambda: self.folder.prune(self._saved_step, self._keep, best))
 
     def load_best(self, best: str, sharded: ShardedModel) -> None:
@@ -265,6 +305,6 @@ class Checkpointer:
 
     @contextmanager
     def writing_result(self) -> Iterator[None]:
-        self.folder.check_lock()
+        self.guard()
         yield
-        ranks.on_main(lambda: self.folder.write_record(self.folder.record() | {"finished": True}))
+        ranks.on_main(lambda: self.folder.write_record(self._record | {"finished": True}))

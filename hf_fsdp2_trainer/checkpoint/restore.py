@@ -13,6 +13,7 @@ from ..runtime.errors import UserError
 from ..weights.load import Targets
 from ..weights.shards import model_tensors
 from . import identity, state
+from .comparison import differences
 from .format import OPTIMIZER, RANDOM, RANDOM_AHEAD, WEIGHTS, Checkpoint
 
 
@@ -30,7 +31,7 @@ def restore_training(
 ) -> None:
     """The schedule, with any new settings of `run`, and the optimizer's state."""
     old, new = checkpoint.run["adjustable"], run["adjustable"]
-    changes = identity.differences(old, new)
+    changes = differences(old, new)
     for change in changes:
         say(f"From here on: {change}.")
     state.restore_schedule(optimizer, scheduler, checkpoint.state["schedule"], changed=bool(changes))

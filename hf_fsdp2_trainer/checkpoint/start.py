@@ -13,6 +13,7 @@ from ..runtime.console import say
 from ..runtime.errors import UserError
 from ..weights.exporter import has_result
 from . import identity
+from .comparison import compare, refuse_other_run
 from .folder import RunFolder
 from .format import Checkpoint
 
@@ -29,7 +30,7 @@ class Start:
         if self.checkpoint is None:
             return
         where = self.checkpoint.folder
-        identity.refuse_other_run(self.checkpoint.run, run, where, args, data_size, checkpoint=where, named=self.named)
+        refuse_other_run(self.checkpoint.run, run, where, args, data_size, checkpoint=where, named=self.named)
         if self.checkpoint.state["optimizer"] is None and not self.named:
             raise UserError(
                 f"{where} holds only weights (save_only_model), so the run can't go on as it would have.\n"
@@ -52,15 +53,15 @@ def where_it_got_to(folder: RunFolder, run: identity.Run, args: TrainingArgument
     record, name = ranks.on_main(folder.record), args.resume_from_checkpoint
     name = None if isinstance(name, bool | None) else str(name)
     # A requeued job names the same checkpoint again, and must not lose what it did since.
-    repeated = name is None or (record.get("named") == name and identity.is_same(record["run"], run))
+    repeated = name is None or (record.get("named") == name and not compare(record["run"], run, folder.path))
     if repeated and record.get("finished") and ranks.on_main(lambda: has_result(folder.path)):
         steps = ranks.on_main(folder.steps)
         last = folder.checkpoint(steps[-1]) if steps else None
-        identity.refuse_other_run(record["run"], run, folder.path, args, data_size, checkpoint=last)
+        refuse_other_run(record["run"], run, folder.path, args, data_size, checkpoint=last)
         say(f"This run is finished. Its result is in {folder.path}.")
         return None
     checkpoint = folder.newest() if repeated else None
-    if name is not None and (checkpoint is None or not identity.is_same(checkpoint.run, run)):
+    if name is not None and (checkpoint is None or compare(checkpoint.run, run, folder.path)):
         return as_asked(name, folder)
     return Start(checkpoint, name)
 

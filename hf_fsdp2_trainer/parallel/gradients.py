@@ -1,4 +1,4 @@
-"""The norm of sharded gradients, and clipping."""
+"""The norm of sharded gradients, clipping, and whether the updates have left the weights finite."""
 
 from collections import defaultdict
 
@@ -6,7 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..runtime import ranks
 from ..runtime.region import Region, local
+from ..weights.shards import model_tensors
 from .layout import Layout
 
 
@@ -43,3 +45,13 @@ def _squares(grads: list[Tensor]) -> Tensor:
 def clip(model: nn.Module, norm: Tensor, most: float) -> None:
     for grads in _shards(model).values():
         torch._foreach_mul_(grads, (most / (norm + 1e-6)).clamp(max=1.0).to(grads[0].device))
+
+
+@torch.no_grad()
+def first_not_finite(model: nn.Module) -> str | None:
+    """The name of a trained weight that holds inf or nan on any rank. Collective."""
+    shards = {name: local(each) for name, each in model_tensors(model).items() if each.requires_grad}
+    # The extremes show both, and take no copy of a shard.
+    extremes = {name: torch.stack(shard.aminmax()).float().cpu() for name, shard in shards.items() if shard.numel()}
+    own = next((name for name, pair in extremes.items() if not pair.isfinite().all()), None)
+    return next(filter(None, ranks.gather(own)), None)

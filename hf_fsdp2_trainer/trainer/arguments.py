@@ -2,14 +2,16 @@
 
 import dataclasses
 import json
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from accelerate.utils.constants import FSDP_SHARDING_STRATEGY
 from torch.utils.data import DataLoader
 from transformers import TrainingArguments, get_scheduler
 from transformers.integrations import get_available_reporting_integrations
@@ -17,6 +19,7 @@ from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 from transformers.trainer_optimizer import _parse_optim_args
 
 from ..parallel.fsdp import Compute
+from ..recipe.model_config import ModelConfig
 from ..recipe.sharding_config import ShardingConfig
 from ..recipe.training_fields import COLLATED_ONLY, NO_PREDICTIONS, REFUSED, default_of
 from ..runtime import console, ranks
@@ -27,6 +30,12 @@ _FSDP_BUILT_IN = {
     *("version", "cpu_ram_efficient_loading", "sync_module_states", "use_orig_params", "forward_prefetch"),
     *("backward_prefetch", "limit_all_gathers", "state_dict_type", "xla_fsdp_v2", "xla_fsdp_grad_ckpt"),
 }
+_SWITCH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0", "none"), False)
+_STRATEGIES = {word: "full_shard" if on else "shard_grad_op" for word, on in _SWITCH.items()} | {
+    word: name.lower() for number, name in enumerate(FSDP_SHARDING_STRATEGY, 1) for word in (name.lower(), str(number))
+}
+
+T = TypeVar("T")
 
 
 def _is_set(args: TrainingArguments, name: str) -> bool:
@@ -63,6 +72,9 @@ def check(args: TrainingArguments, *, packed: bool) -> None:
         )
     check_trackers(args.report_to)
     _check_values(args)
+    _check_numbers(args)
+    if packed:
+        check_length(args)
     if packed and not (args.metric_for_best_model or "loss").endswith("loss"):
         raise UserError(f"metric_for_best_model={args.metric_for_best_model} is never measured. {NO_PREDICTIONS}")
 
@@ -96,6 +108,33 @@ def _check_values(args: TrainingArguments) -> None:
             trial()
         except (TypeError, ValueError) as error:
             raise UserError(f"TrainingArguments.{names} can't be used as given: {error}") from None
+
+
+def _check_numbers(args: TrainingArguments) -> None:
+    """What the libraries take, although it means nothing."""
+    counts = ["learning_rate", "weight_decay", "adam_epsilon", "warmup_steps", "eval_delay"]
+    counts += [f"{kind}_steps" for kind in ("logging", "eval", "save") if getattr(args, f"{kind}_strategy") == "steps"]
+    for name in counts:
+        if not 0 <= (getattr(args, name) or 0) < math.inf:
+            raise UserError(f"TrainingArguments.{name} is {getattr(args, name)}. Give a finite number, not below 0.")
+    for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
+        if getattr(args, name) < 1:
+            raise UserError(f"TrainingArguments.{name} is {getattr(args, name)}. Give 1 or more.")
+    if math.isnan(args.max_grad_norm or 0):
+        raise UserError("TrainingArguments.max_grad_norm is nan. Give a number, or 0 for no clipping.")
+
+
+def check_length(args: TrainingArguments) -> None:
+    """For training alone: a script that only evaluates may leave these at anything."""
+    if not (args.max_steps == -1 or 1 <= args.max_steps < math.inf):
+        raise UserError(
+            f"TrainingArguments.max_steps is {args.max_steps}. Give 1 or more, or -1 to go by num_train_epochs."
+        )
+    if not math.isfinite(args.num_train_epochs) or (args.max_steps == -1 and args.num_train_epochs <= 0):
+        raise UserError(
+            f"TrainingArguments.num_train_epochs is {args.num_train_epochs}. Give a finite number above 0, "
+            "or set max_steps in its place."
+        )
 
 
 def agree_on_output_dir(args: TrainingArguments) -> None:
@@ -149,6 +188,13 @@ def check_launcher() -> None:
             )
 
 
+def model_section(model: Any) -> ModelConfig:
+    """For the trainer's `model`. One that is built already has the defaults."""
+    if isinstance(model, ModelConfig):
+        return model
+    return ModelConfig(os.fspath(model) if isinstance(model, str | os.PathLike) else "a model object")
+
+
 def sharding_for(
     args: TrainingArguments, asked: ShardingConfig | None, *, packed: bool
 ) -> tuple[ShardingConfig, Compute | None]:
@@ -187,13 +233,14 @@ def _from_fsdp_config(args: TrainingArguments) -> dict[str, Any]:
     for long_key, value in config.items():
         key, word = long_key.removeprefix("fsdp_"), str(value).lower()
         if key in ("cpu_offload", "offload_params"):
-            settings["cpu_offload"] = word == "true"
+            settings["cpu_offload"] = _choice(long_key, word, _SWITCH)
         elif key == "activation_checkpointing":
-            settings[key] = "full" if word == "true" else "none"
+            settings[key] = "full" if _choice(long_key, word, _SWITCH) else "none"
         elif key == "transformer_layer_cls_to_wrap":
             settings["blocks"] = value.split(",") if isinstance(value, str) else list(value)
         elif key in ("reshard_after_forward", "sharding_strategy"):
-            settings["reshard_after_forward"] = word in ("true", "full_shard", "hybrid_shard")
+            word = _choice(long_key, word, _STRATEGIES)
+            settings["reshard_after_forward"] = word in ("full_shard", "hybrid_shard")
             if word.startswith("hybrid"):
                 settings["replicas"] = args.world_size // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
             elif word == "no_shard":
@@ -204,6 +251,12 @@ def _from_fsdp_config(args: TrainingArguments) -> dict[str, Any]:
                 "is a unit; name the blocks' classes in transformer_layer_cls_to_wrap if they are not found."
             )
     return settings
+
+
+def _choice(key: str, word: str, meanings: dict[str, T]) -> T:
+    if word not in meanings:
+        raise UserError(f"TrainingArguments.fsdp_config[{key!r}] is {word}. Use one of {', '.join(meanings)}.")
+    return meanings[word]
 
 
 @contextmanager

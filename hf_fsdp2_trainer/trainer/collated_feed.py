@@ -25,6 +25,7 @@ from .arguments import overridden
 from .feed import Feed, LossSetup, Stock, data_seed, loader_options
 from .loss_weights import MeanWatcher, weighted
 from .meter import Meter
+from .rank_check import compare_rows
 
 _READS_SHARDS = (
     "The loss computes with weights of the model's blocks, which are sharded outside their own forward pass.\n"
@@ -65,8 +66,9 @@ class CollatedFeed(Feed):
         self._sharded, self._layout = sharded, sharded.layout
         self._head = functools.cache(functools.partial(_exact_head, sharded))
 
-    def describe(self, dataset: Any, args: TrainingArguments) -> tuple[dict[str, Any], dict[str, Any]]:
-        return identity.describe_dataset(dataset, args, self._layout.data_size), {}
+    def describe(self, dataset: Any, args: TrainingArguments) -> dict[str, Any]:
+        batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * self._layout.data_size
+        return {identity.BATCH: batch} | identity.describe_dataset(dataset, "train_dataset")
 
     def fetch(self, stock: Stock, batches: Iterator[Any], count: int, loader: Any, *, shifts: bool) -> tuple[Any, Any]:
         self._shares = {}
@@ -169,6 +171,7 @@ class CollatedFeed(Feed):
     ) -> EvalLoopOutput:
         if not isinstance(loader, CollatedLoader):
             return stock()
+        compare_rows(eval_dataset=loader.dataset)
         self._evaluated, fill, loader.fill = loader, loader.fill, False
         try:
             return stock()._replace(num_samples=loader.rows_seen)

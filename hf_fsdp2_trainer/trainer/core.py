@@ -27,6 +27,7 @@ from ..checkpoint.checkpointer import Checkpointer
 from ..checkpoint.contents import Snapshot
 from ..checkpoint.start import may_resume
 from ..checkpoint.upload import should_upload, upload
+from ..models.source import Source
 from ..parallel import gradients, oom, parking
 from ..parallel.layout import Layout
 from ..recipe.data_config import DataConfig
@@ -36,7 +37,7 @@ from ..runtime import activity, cache_pytree, devices, ranks
 from ..runtime.errors import UserError
 from ..step.objective import CrossEntropy, Objective
 from ..weights.shards import reshard
-from . import arguments, optimizer_setup
+from . import arguments, optimizer_setup, rank_check
 from .collated_feed import CollatedFeed, collated_loader
 from .display import Profile, ProgressBar, describe_model
 from .feed import Feed, LossSetup, Stock
@@ -109,20 +110,26 @@ class FSDP2Trainer(transformers.Trainer):
             metrics = compute_metrics or preprocess_logits_for_metrics
             check_packable(own_loss=self._has_own_loss(), collator=data_collator, metrics=metrics)
 
-        # 2. Join them.
-        self._layout = Layout.of(devices.start(args.device.type, args.ddp_timeout), sharding.replicas)
+        # 2. Join them, and see that they were started alike.
+        device = devices.start(args.device.type, args.ddp_timeout)
+        self._configs = {"model": arguments.model_section(model), "data": data, "sharding": sharding}
+        rank_check.compare_settings(self._configs | {"training": args}, peft_config, save_every_minutes)
+        self._layout = Layout.of(device, sharding.replicas)
         arguments.agree_on_output_dir(args)
         self._checkpointer = Checkpointer(args, self._layout, save_every_minutes)
         self._factory = ModelFactory(sharding, stock_compute, self._layout, peft_config, packed)
-        self._meter, self._metrics_file = Meter(self._layout), MetricsFile()
+        self._meter, self._metrics_file = Meter(self._layout), MetricsFile(self._checkpointer.guard)
 
         # 3. Read the data before any weight, so that a bad row is found in seconds.
         set_seed(args.seed)
         model, source = self._factory.find(super().call_model_init() if model is None else model, args)
+        self._configs["model"] = named = arguments.model_section(model)
+        rank_check.compare_files(named.name, source)
         self._objective: Objective = CrossEntropy()
         self._feed: Feed = CollatedFeed(self._meter)
         self._data = data
         if data is not None:
+            rank_check.compare_rows(train_dataset=train_dataset, eval_dataset=eval_dataset)
             examples = PackedData(data, args, model, source, processing_class, train_dataset, eval_dataset)
             train_dataset, eval_dataset, processing_class = examples.train, examples.eval, examples.processor
             self._feed = PackedFeed(examples, self._objective, self._meter)
@@ -130,8 +137,9 @@ class FSDP2Trainer(transformers.Trainer):
         # 4. Shard the model.
         set_seed(args.seed)  # adapters start the same whether or not the data was in the cache
         self.sharded = self._factory.build(model, args, source)
+        rank_check.compare_built(self.sharded, files=source is None)
         self._feed.attach(self.sharded)
-        self._learning_rates = model.learning_rates if source else {}
+        self._learning_rates = named.learning_rates
         self._user_made = [each is not None for each in optimizers]
         optimizer_setup.follow_shards(optimizers[0], optimizer_cls_and_kwargs, self.sharded)
         optimizer_setup.check_rates(self._learning_rates, self.sharded.model, own_optimizer=own_optimizer)
@@ -190,6 +198,9 @@ class FSDP2Trainer(transformers.Trainer):
     # What a user calls
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
+        arguments.check_length(self.args)
+        if self.model is not None:
+            rank_check.compare_runs(self._describe_run)
         checkpointing = self.args.activation_checkpointing and self._factory.leaves_checkpointing_to_stock
         try:
             with (
@@ -231,7 +242,7 @@ class FSDP2Trainer(transformers.Trainer):
         """Write a Hugging Face folder, or a PEFT adapter. Call it on every rank."""
         with self._running(), self._checkpointer.watchdog.watching(lambda: "while writing the model"):
             processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
-            self.sharded.save(output_dir or self.args.output_dir, processor)
+            self.sharded.save(output_dir or self.args.output_dir, processor, guard=self._checkpointer.guard)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
@@ -311,6 +322,7 @@ class FSDP2Trainer(transformers.Trainer):
         self._feed.summarise(max_steps)
         if self._recipe is not None:
             filled = replace(self._recipe, sharding=self.sharded.sharding)
+            ranks.on_main(self._checkpointer.guard)
             ranks.on_main(lambda: filled.write(Path(self.args.output_dir, "recipe.yaml"), self.args))
         reshard(self.model)
         prepared = super()._prepare_for_training(max_steps, *args, **kwargs)
@@ -422,7 +434,7 @@ class FSDP2Trainer(transformers.Trainer):
 
     def _maybe_log_save_evaluate(self, loss: Tensor, grad_norm: Any, *args: Any, **kwargs: Any) -> None:
         self._checkpointer.progress.note(self.state.global_step, grad_norm, kwargs.get("learning_rate"))
-        self._checkpointer.agree(self.control, self.model, self._plain_optimizer)
+        self._checkpointer.agree(self.control, self.model, self._plain_optimizer, self._meter.skipped_in_a_row)
         if self.control.should_log and self.state.global_step > self._globalstep_last_logged:
             self._meter.end_line()
         super()._maybe_log_save_evaluate(loss, grad_norm, *args, **kwargs)
@@ -471,7 +483,8 @@ class FSDP2Trainer(transformers.Trainer):
     # After the last step
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        self._checkpointer.end(self.state.best_model_checkpoint)
+        self._checkpointer.end(self.model, self.state.best_model_checkpoint)
+        self._tr_loss.fill_(ranks.total([self._tr_loss.item()])[0] / self._layout.world_size)  # the unlogged steps
         return super()._finalize_training(*args, **kwargs)
 
     def _load_best_model(self) -> None:
@@ -533,14 +546,15 @@ class FSDP2Trainer(transformers.Trainer):
             yield
 
     def _holding(self, trial: Any = None) -> AbstractContextManager[None]:
-        return self._checkpointer.holding(self.args, self._get_output_dir(trial), self._describe_run)
+        describe = partial(self._describe_run, self.sharded.source)
+        return self._checkpointer.holding(self.args, self._get_output_dir(trial), describe)
 
-    def _describe_run(self) -> identity.Run:
+    def _describe_run(self, source: Source | None = None) -> identity.Run:
         made = (self._plain_optimizer, self.lr_scheduler)
         optimizer, scheduler = [each if by_user else None for each, by_user in zip(made, self._user_made, strict=True)]
-        data, hints = self._feed.describe(self.train_dataset, self.args)
-        schedule = identity.describe_schedule(self.args, optimizer, scheduler, self._learning_rates)
-        return identity.describe_run(self.sharded, self.args, data | self._objective.settings(), schedule, hints)
+        own = identity.describe_own_optimizer(optimizer, scheduler, self.optimizer_cls_and_kwargs)
+        data = self._feed.describe(self.train_dataset, self.args) | self._objective.settings()
+        return identity.describe_run(self.model, source, self._configs | {"training": self.args}, data, own)
 
 
 Trainer = FSDP2Trainer

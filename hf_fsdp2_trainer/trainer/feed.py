@@ -41,8 +41,8 @@ class Feed(ABC):
         """Called before each use of the model."""
 
     @abstractmethod
-    def describe(self, dataset: Any, args: TrainingArguments) -> tuple[dict[str, Any], dict[str, Any]]:
-        """What a resume must compare, and hints that may explain a difference."""
+    def describe(self, dataset: Any, args: TrainingArguments) -> dict[str, Any]:
+        """What a resume must compare about the examples and the batch."""
 
     def summarise(self, steps: int) -> None:  # noqa: B027
         """Print the feed's lines of the opening summary."""

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +27,10 @@ def _belongs(record: dict[str, Any]) -> bool:
 
 
 class MetricsFile(TrainerCallback):
-    """One line for each logged step and each evaluation."""
+    """One line for each logged step and each evaluation. `guard` raises if the folder is no longer ours."""
 
-    def __init__(self) -> None:
+    def __init__(self, guard: Callable[[], None]) -> None:
+        self._guard = guard
         self._before_training: list[dict[str, Any]] = []
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -37,6 +39,7 @@ class MetricsFile(TrainerCallback):
         # The checkpoint's history is the truth; the file may have lines from after it, or half of one.
         records = state.log_history if state.global_step else self._before_training
         path = Path(args.output_dir, METRICS)
+        self._guard()
         path.with_suffix(".new").write_text("".join(_line(record) for record in records if _belongs(record)))
         os.replace(path.with_suffix(".new"), path)
         self._before_training = []
@@ -45,6 +48,7 @@ class MetricsFile(TrainerCallback):
         if state.is_world_process_zero and _belongs(record):
             if not state.max_steps:
                 self._before_training.append(record)
+            self._guard()
             try:
                 with Path(args.output_dir, METRICS).open("a") as file:
                     file.write(_line(record))

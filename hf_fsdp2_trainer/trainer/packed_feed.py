@@ -56,8 +56,8 @@ class PackedFeed(Feed):
             self._probed = True
             self.runner.head.probe(self._layout.device)
 
-    def describe(self, dataset: Any, args: TrainingArguments) -> tuple[dict[str, Any], dict[str, Any]]:
-        return identity.describe_examples(self.data.training_examples(), self.data.batch_size, self._config)
+    def describe(self, dataset: Any, args: TrainingArguments) -> dict[str, Any]:
+        return identity.describe_examples(self.data.training_examples(), self.data.batch_size)
 
     def summarise(self, steps: int) -> None:
         describe_data(self._train_steps, steps, self.data.notes, self.runner)

@@ -109,9 +109,9 @@ def test_generating_with_an_adapter_counts_as_progress(recipe, tmp_path):
     run_ranks(1, work)
 
 
-def poisoned(recipe, out, steps):
+def poisoned(recipe, out, steps, *overrides):
     """The last rank's gradient is NaN in `steps`."""
-    trainer = make(recipe, out)
+    trainer = make(recipe, out, *overrides)
 
     def poison(module, inputs, output):
         if trainer.state.global_step + 1 in steps and ranks.rank() == 1 and output.requires_grad:

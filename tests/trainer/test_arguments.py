@@ -2,6 +2,8 @@
 
 import dataclasses
 import inspect
+import math
+from types import SimpleNamespace
 
 import pytest
 import transformers
@@ -9,6 +11,7 @@ from transformers import TrainingArguments
 
 from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ShardingConfig
 from hf_fsdp2_trainer.recipe import training_fields
+from hf_fsdp2_trainer.trainer import arguments
 from tests import tiny
 from tests.ranks import run_ranks
 
@@ -56,6 +59,15 @@ def test_what_can_not_take_effect_is_refused(tmp_path):
         ({"accelerator_config": {"split_batches": True}}, {}, "split_batches"),
         ({"fsdp": True, "fsdp_config": {"min_num_params": 10}}, {}, "min_num_params"),
         ({"fsdp": True, "fsdp_config": {"cpu_offload": True}}, {"sharding": ShardingConfig()}, "disagree"),
+        ({"fsdp": True, "fsdp_config": {"fsdp_sharding_strategy": "FULL_SHRAD"}}, {}, "full_shrad. Use one of"),
+        ({"fsdp": True, "fsdp_config": {"offload_params": "ture"}}, {}, "ture. Use one of"),
+        *(({name: math.inf}, {}, f"{name} is inf") for name in ("learning_rate", "weight_decay", "adam_epsilon")),
+        *(({name: -1}, {}, f"{name} is -1") for name in ("save_steps", "logging_steps", "eval_delay")),
+        ({"eval_strategy": "steps", "eval_steps": -1}, {}, "eval_steps is -1"),
+        ({"gradient_accumulation_steps": 0}, {}, "1 or more"),
+        ({"max_grad_norm": math.nan}, {}, "max_grad_norm is nan"),
+        *(({"num_train_epochs": value}, packed, "num_train_epochs is") for value in (0, -1, math.inf, math.nan)),
+        *(({"max_steps": value}, packed, "max_steps is") for value in (0, -2)),
         ({"gradient_accumulation_steps": 2}, packed, "data.batch_size"),
         ({"eval_strategy": "epoch"}, packed, "nothing to evaluate on"),
         ({}, packed | {"compute_loss_func": print}, "changes its meaning"),
@@ -68,8 +80,57 @@ def test_what_can_not_take_effect_is_refused(tmp_path):
                 FSDP2Trainer(str(folder), TrainingArguments(tmp_path, **settings), **keywords)
         with pytest.raises(ValueError, match="changes its meaning"):
             OwnLoss(str(folder), TrainingArguments(tmp_path), **packed)
+        rows = [{"input_ids": [1, 2], "labels": [1, 2]}]
+        args = TrainingArguments(tmp_path, num_train_epochs=0, save_strategy="no", save_steps=-1)
+        only_evaluates = FSDP2Trainer(str(folder), args, train_dataset=rows, eval_dataset=rows)
+        assert only_evaluates.evaluate()["eval_loss"] > 0
+        with pytest.raises(ValueError, match="num_train_epochs is 0"):
+            only_evaluates.train()
 
     run_ranks(0, work)
+
+
+@pytest.mark.parametrize(
+    ("number", "name", "reshards", "replicas"),
+    [
+        (1, "FULL_SHARD", True, 1),
+        (2, "SHARD_GRAD_OP", False, 1),
+        (3, "NO_SHARD", False, 16),
+        (4, "HYBRID_SHARD", True, 2),
+        (5, "HYBRID_SHARD_ZERO2", False, 2),
+    ],
+)
+def test_sharding_strategies_mean_what_they_mean_in_accelerate(monkeypatch, number, name, reshards, replicas):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    for value in (number, str(number), name):
+        args = SimpleNamespace(fsdp_config={"fsdp_sharding_strategy": value}, world_size=16)
+        sharding = ShardingConfig(**arguments._from_fsdp_config(args))
+        assert (sharding.reshard_after_forward, sharding.replicas) == (reshards, replicas)
+
+
+def test_the_mean_loss_and_the_order_of_callbacks_are_the_stock_ones(tmp_path):
+    base = tiny.save_model(tmp_path / "model")
+    rows = [{"input_ids": [n, 1, 2, 3], "labels": [n, 1, 2, 3]} for n in range(6)]
+
+    def work(kind, size):
+        events = []
+
+        class Note(transformers.TrainerCallback):
+            def on_save(self, *_, **__):
+                events.append("save")
+
+            def on_epoch_end(self, *_, **__):
+                events.append("epoch_end")
+
+        args = TrainingArguments(
+            tmp_path / kind.__name__, per_device_train_batch_size=size, save_steps=2, logging_steps=4
+        )
+        model = transformers.AutoModelForCausalLM.from_pretrained(base)
+        return kind(model, args, train_dataset=rows, callbacks=[Note()]).train().training_loss, events
+
+    ((loss, events),) = run_ranks(0, lambda: work(transformers.Trainer, 4))
+    assert events == ["save", "epoch_end"] * 3
+    assert run_ranks(2, lambda: work(FSDP2Trainer, 2)) == [(pytest.approx(loss, rel=1e-5), events)] * 2
 
 
 def test_ranks_that_each_believe_they_are_alone_are_refused(tmp_path, monkeypatch):
