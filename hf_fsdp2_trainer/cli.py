@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
-from .runtime import launch
+from .runtime import failures, launch, output, signals
 from .runtime.errors import Stopped, UserError
 
 _ON_A_RECIPE = {
@@ -17,6 +17,9 @@ _ON_A_RECIPE = {
     "train": ("train, or go on from the last checkpoint", ("nproc",)),
     "evaluate": ("answer and score data.eval with model.name", ("nproc", "json")),
 }
+# The faults of standard output that are no failure. A run goes on without its log, and the JSON of `evaluate` is
+# its result. The other commands only print there, for a reader that may have had enough, such as `| head`.
+_HARMLESS: dict[str, output.Faults] = {"train": OSError, "evaluate": ()}
 
 
 def _count(text: str) -> int:
@@ -84,26 +87,25 @@ def _run(arguments: list[str]) -> int:
 
 def run(arguments: Sequence[str]) -> int:
     """The command's exit code."""
+    command = arguments[0] if arguments else ""
     try:
-        return _run(list(arguments))
+        with output.lossy(_HARMLESS.get(command, BrokenPipeError)), failures.naming_lost_peers():
+            return _run(list(arguments))
     except (Stopped, KeyboardInterrupt):
-        return Stopped.exit_code if "train" in arguments[:1] else 1
-    except BrokenPipeError:  # such as `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        return Stopped.exit_code if command == "train" else 1
     except Exception as error:
-        return launch.report_failure(error)
+        return failures.report(error)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    code = run(sys.argv[1:] if arguments is None else arguments)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if "train" in arguments[:1]:
+        signals.exit_on_signal()
+    code = run(arguments)
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_initialized():
         if code not in (0, Stopped.exit_code):
-            # An orderly shutdown would wait for ranks that are stuck in a collective.
-            sys.stdout.flush()
-            sys.stderr.flush()
-            os._exit(code)
+            os._exit(code)  # an orderly shutdown would wait for ranks that are stuck in a collective
         distributed.destroy_process_group()
     sys.exit(code)
 

@@ -10,6 +10,11 @@ set -euo pipefail
 
 FIRST_NODE=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export FIRST_NODE
+# From Slurm 22.05 to 23.11, srun does not inherit --cpus-per-task.
+export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}
+# Time for a save after SIGTERM, and a clean store for each restart with --rdzv_backend c10d.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-900}
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
 
 # In single quotes, so that each node fills in its own number.
 srun --kill-on-bad-exit=1 bash -c 'exec accelerate launch --config_file configs/accelerate/multi-node.yaml \

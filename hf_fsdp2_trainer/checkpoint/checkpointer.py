@@ -186,6 +186,7 @@ class Checkpointer:
     @contextmanager
     def epoch(self, epoch: int, loader: Any, model: Any, control: TrainerControl) -> Iterator[dict[str, Any] | None]:
         """Around each epoch. For the one that a resume enters, it yields the checkpoint's `state.json`."""
+        self._stop.take_over()
         position, self._position = self._position, None
         self.progress.begin_epoch(epoch, position["steps"] if position else 0)
         if hasattr(loader, "before_fetch"):

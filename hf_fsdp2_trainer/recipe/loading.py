@@ -79,6 +79,7 @@ class Recipe:
         """The `training` section, checked. Touches no device."""
         from transformers import TrainingArguments
 
+        from ..runtime.ranks import check_timeout
         from .training_fields import COLLATED_ONLY, REFUSED, TRANSLATED, default_of
 
         for key, value in self.training.items():
@@ -86,7 +87,9 @@ class Recipe:
                 raise UserError(f"{self.path}: training.{key} has another home in a recipe. Use {home}.")
             if key in COLLATED_ONLY or (key in REFUSED and value != default_of(key)):
                 raise UserError(f"{self.path}: training.{key} can't be used. {(COLLATED_ONLY | REFUSED)[key]}")
-        return self._checked("training", self.training, TrainingArguments, resume_from_checkpoint=bool | str | None)
+        values = self._checked("training", self.training, TrainingArguments, resume_from_checkpoint=bool | str | None)
+        check_timeout(values.get("ddp_timeout", 1800))
+        return values
 
     def training_arguments(self) -> "TrainingArguments":
         """Under a launcher, this joins its process group."""

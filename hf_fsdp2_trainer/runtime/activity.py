@@ -3,15 +3,26 @@
 import contextlib
 import time
 from collections.abc import Iterator
-from typing import Any
 
 _last = time.monotonic()
-_pauses = 0
+_pauses = _notes = 0
 
 
-def note(*_: Any) -> None:
+def note(*_: object) -> None:
+    global _notes
+    _notes += 1
+    note_elsewhere()
+
+
+def note_elsewhere() -> None:
+    """A rank that this one waits for got something done."""
     global _last
     _last = time.monotonic()
+
+
+def count() -> int:
+    """How often this process itself got something done."""
+    return _notes
 
 
 def idle_seconds() -> float:

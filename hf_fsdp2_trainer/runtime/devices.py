@@ -7,12 +7,14 @@ import os
 import resource
 import sys
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from . import heartbeat, ranks
+from .console import warn
 from .errors import UserError
+from .failures import naming_lost_peers
 from .launch import usable_cores
 
 _BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "xpu": "cpu:gloo,xpu:xccl"}
@@ -37,12 +39,40 @@ def start(kind: str | None = None, timeout: float = 1800) -> torch.device:
     kind = kind or device_type()
     if kind not in _BACKENDS:
         raise UserError(f"FSDP2 does not run on {kind}. Use CUDA or XPU, or set use_cpu=True.")
+    ranks.check_timeout(timeout)
+    ranks.arrival_timeout()  # a wrong one is refused now, and not at the first save
     _tune_allocator(kind)
+    _allow_sockets(int(os.environ.get("WORLD_SIZE", 1)))
     device = torch.device("cpu") if kind == "cpu" else _claim_gpu(kind)
     if not dist.is_initialized():
-        alone: Any = {} if "WORLD_SIZE" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-        dist.init_process_group(_BACKENDS[kind], timeout=timedelta(seconds=timeout), **alone)
+        with naming_lost_peers():
+            _join(_BACKENDS[kind], timedelta(seconds=timeout))
+    if not ranks.is_alone():
+        heartbeat.start(timeout)
     return device
+
+
+def _join(backend: str, timeout: timedelta) -> None:
+    if "WORLD_SIZE" not in os.environ:
+        dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
+        return
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+        # torchrun's store outlives a restart, with the addresses of the dead ranks in it.
+        if os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"]:  # each node counts restarts for itself
+            store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+            store = dist.PrefixStore(f"attempt-{os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
+            dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
+            return
+        warn("a restart will fail. Start torchrun with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 and --rdzv-backend c10d.")
+    dist.init_process_group(backend, timeout=timeout)
+
+
+def _allow_sockets(world_size: int) -> None:
+    """Each gloo group has a socket to every rank. The usual limit of 1,024 open files ends near 256 ranks."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 1024 + 8 * world_size
+    if 0 <= soft < wanted:  # below 0 is no limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
 
 
 def _claim_gpu(kind: str) -> torch.device:

@@ -1,6 +1,8 @@
 """Agreement between ranks, on the host. Everything here also works with no process group."""
 
+import contextlib
 import functools
+import os
 import pickle
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -11,11 +13,15 @@ import torch
 import torch.distributed as dist
 
 from .errors import UserError
+from .heartbeat import waiting
 
 T = TypeVar("T")
 
-# Downloads and tokenising take as long as they take. A rank that dies closes its sockets, which ends the wait.
+# Downloads and tokenising take as long as they take. The heartbeat ends a wait for a rank that is lost.
 _PATIENCE = timedelta(days=7)
+_ARRIVAL = "HF_FSDP2_ARRIVAL_TIMEOUT"
+_LONGEST_TIMEOUT = 10**9
+"""Seconds. torch counts in nanoseconds, which overflow soon after."""
 
 _visits: Counter[str] = Counter()
 
@@ -29,38 +35,57 @@ def world_size() -> int:
 
 
 @functools.lru_cache(maxsize=1)
-def _host_group_of(world: Any) -> Any:
-    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+def _host_group_of(world: dist.ProcessGroup | None) -> Any:
+    with waiting():
+        return dist.new_group(backend="gloo", timeout=_PATIENCE)
 
 
 def host_group() -> dist.ProcessGroup:
-    """A gloo group of all ranks, for the main thread. Using it never waits for the device."""
+    """A gloo group of all ranks, for the main thread. Using it never waits for the device.
+
+    Use it inside `waiting()`, since it has no time limit to speak of.
+    """
     return _host_group_of(dist.group.WORLD)
 
 
-def _alone() -> bool:
+def is_alone() -> bool:
     return world_size() == 1 or dist.get_backend() == "fake"
 
 
 def gather(value: T) -> list[T]:
     """Every rank's value, on every rank."""
-    if _alone():
+    if is_alone():
         return [value]
     values: list[Any] = [None] * world_size()
-    dist.all_gather_object(values, value, group=host_group())
+    with waiting():
+        dist.all_gather_object(values, value, group=host_group())
     return values
 
 
-def _reduce(numbers: Sequence[float], op: Any) -> list[float]:
-    if _alone():
+def _reduce(numbers: Sequence[float], op: dist.ReduceOp.RedOpType) -> list[float]:
+    if is_alone():
         return list(numbers)
     tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-    dist.all_reduce(tensor, op, group=host_group())
+    with waiting():
+        dist.all_reduce(tensor, op, group=host_group())
     return tensor.tolist()
 
 
 total = functools.partial(_reduce, op=dist.ReduceOp.SUM)
 largest = functools.partial(_reduce, op=dist.ReduceOp.MAX)
+
+
+def send(tensor: torch.Tensor, *receivers: int) -> None:
+    with waiting():
+        for sent in [dist.isend(tensor, receiver, group=host_group()) for receiver in receivers]:
+            assert sent is not None
+            sent.wait()
+
+
+def receive(tensor: torch.Tensor, sender: int) -> None:
+    """Fill `tensor` with what `sender` sends."""
+    with waiting():
+        dist.recv(tensor, sender, group=host_group())
 
 
 def barrier() -> None:
@@ -92,15 +117,32 @@ def on_main(work: Callable[[], T]) -> T:
     return gather(together(lambda: work() if rank() == 0 else cast(T, None)))[0]
 
 
-def expect_everyone(action: str, seconds: float = 30) -> None:
+def check_timeout(seconds: float) -> None:
+    if not 0 < seconds <= _LONGEST_TIMEOUT:
+        raise UserError(
+            f"training.ddp_timeout is {seconds}. Set it to the seconds that a rank may wait for another, from 1 to "
+            f"{_LONGEST_TIMEOUT:,}. The default is 1800."
+        )
+
+
+def arrival_timeout() -> float:
+    """How many seconds after rank 0 the other ranks may get to a call that needs them all."""
+    text = os.environ.get(_ARRIVAL, "").strip() or "30"
+    with contextlib.suppress(ValueError):
+        if 0.001 <= float(text) <= _LONGEST_TIMEOUT:
+            return float(text)
+    raise UserError(f"{_ARRIVAL} is {text!r}. Set it to a number of seconds above 0, such as 300.")
+
+
+def expect_everyone(action: str, seconds: float | None = None) -> None:
     """Fail, where a collective would hang, if rank 0 is the only one to get here.
 
     The other ranks wait for rank 0 as long as it takes, since scripts often give it extra work.
     """
-    if _alone():
+    if is_alone():
         return
     store = dist.distributed_c10d._get_default_store()
-    key = f"hf_fsdp2/{action}/{_visits[action]}"
+    key, seconds = f"hf_fsdp2/{action}/{_visits[action]}", seconds or arrival_timeout()
     if rank() != 0:
         if store.add(f"{key}/arrived", 1) == world_size() - 1:
             store.set(key, "all")
@@ -109,8 +151,9 @@ def expect_everyone(action: str, seconds: float = 30) -> None:
             store.wait([key], timedelta(seconds=seconds))
         except dist.DistError:
             raise UserError(
-                f"{action} was called on rank 0, and {seconds:.0f} s later not on all other ranks. Each rank "
+                f"{action} was called on rank 0, and {seconds:g} s later not on all other ranks. Each rank "
                 "holds only a slice of the weights, so all must take part.\n"
-                "Call it on every rank, outside any `if rank == 0`. Only rank 0 need use the result."
+                "Call it on every rank, outside any `if rank == 0`. Only rank 0 need use the result.\n"
+                f"If the others are only late, set {_ARRIVAL} to more seconds."
             ) from None
     _visits[action] += 1

@@ -6,7 +6,7 @@ them holds the trainer. docs/architecture.md has the map.
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -208,12 +208,13 @@ class FSDP2Trainer(transformers.Trainer):
                 self._holding(trial),
                 self._checkpointer.starting(resume_from_checkpoint) as checkpoint,
                 arguments.overridden(self.args, activation_checkpointing=checkpointing),
+                ExitStack() as displays,
             ):
+                for display in self._displays:
+                    displays.callback(display.close)
                 return super().train(checkpoint, trial, *args, **kwargs)
         finally:
             self.is_in_train = False
-            for display in self._displays:
-                display.close()
 
     def run_to_end(self) -> bool:
         """Train from wherever `output_dir` got to, and write the result. False if that was done already."""

@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
@@ -45,13 +44,13 @@ def distinct(tensors: Mapping[str, T]) -> dict[str, T]:
 
 def send(rows: torch.Tensor, to: int) -> None:
     if rows.numel():
-        dist.send(rows.cpu().contiguous().view(-1).view(torch.uint8), to, group=ranks.host_group())
+        ranks.send(rows.cpu().contiguous().view(-1).view(torch.uint8), to)
 
 
 def receive(shape: tuple[int, ...], dtype: torch.dtype, sender: int) -> torch.Tensor:
     rows = torch.empty(shape, dtype=dtype, device="cpu")
     if rows.numel():
-        dist.recv(rows.view(-1).view(torch.uint8), sender, group=ranks.host_group())
+        ranks.receive(rows.view(-1).view(torch.uint8), sender)
     return rows
 
 

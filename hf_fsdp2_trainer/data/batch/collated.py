@@ -15,7 +15,7 @@ from accelerate.state import GradientState
 from accelerate.utils import gather, recursively_apply, send_to_device
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, Sampler
 
-from ...runtime import ranks
+from ...runtime import activity, ranks
 from ...runtime.errors import UserError
 
 
@@ -160,7 +160,8 @@ class CollatedLoader(DataLoaderStateMixin):
         skip, self._skip = self._skip, 0
         if self._streams:
             batches = iter(self._loader())
-            next(itertools.islice(batches, skip, skip), None)
+            for _ in itertools.islice(batches, skip):
+                activity.note()  # a resume reads the stream up to its place, which may take hours
             return _in_step(batches)
         # A sampler that draws from the global generator must draw the same on every rank, and after a resume.
         with torch.random.fork_rng(devices=[]):

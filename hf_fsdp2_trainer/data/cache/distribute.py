@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from ...runtime import console, ranks
 from ..types import writing_to_cache
@@ -52,10 +51,7 @@ def _copy(root: Path, name: str, files: list[tuple[str, int]], receivers: list[i
         for relative, _ in files:
             with (root / relative).open("rb") as file:
                 while block := file.read(_BLOCK):
-                    tensor = torch.frombuffer(bytearray(block), dtype=torch.uint8)
-                    for sent in [dist.isend(tensor, rank, group=ranks.host_group()) for rank in receivers]:
-                        assert sent is not None
-                        sent.wait()
+                    ranks.send(torch.frombuffer(bytearray(block), dtype=torch.uint8), *receivers)
     elif ranks.rank() in receivers:
         _receive(root, name, files)
 
@@ -63,7 +59,7 @@ def _copy(root: Path, name: str, files: list[tuple[str, int]], receivers: list[i
 def _receive(root: Path, name: str, files: list[tuple[str, int]]) -> None:
     def blocks() -> Iterator[torch.Tensor]:
         for length in (min(_BLOCK, size - start) for _, size in files for start in range(0, size, _BLOCK)):
-            dist.recv(block := torch.empty(length, dtype=torch.uint8, device="cpu"), 0, group=ranks.host_group())
+            ranks.receive(block := torch.empty(length, dtype=torch.uint8, device="cpu"), 0)
             yield block
 
     incoming = blocks()
