@@ -16,6 +16,7 @@ from transformers import TrainingArguments
 from ..data.batch.schedule import Schedule, batch_size_of
 from ..data.cache.preparation import Prepared
 from ..data.cache.store import StoredExamples
+from ..data.read.pair_columns import SIDES
 from ..data.read.values import count
 from ..data.types import IGNORE, Example
 from ..recipe.data_config import DataConfig
@@ -63,10 +64,10 @@ def run(recipe: Recipe, *, limit: int | None = None, json: bool = False) -> int:
 
 def _record(row: int, example: Example) -> dict[str, Any]:
     kinds = [media.kind for media in example.media]
+    tokens = [{"input_ids": each.input_ids.tolist(), "labels": each.labels.tolist()} for each in example.sequences]
     return {
         "row": row,
-        "input_ids": example.input_ids.tolist(),
-        "labels": example.labels.tolist(),
+        **(dict(zip(SIDES, tokens, strict=True)) if example.chosen_length else tokens[0]),
         "images": kinds.count("image"),
         "videos": kinds.count("video"),
     }
@@ -82,19 +83,30 @@ def _show_examples(page: Console, examples: StoredExamples, tokenizer: Any, limi
     added = tokenizer.added_tokens_decoder
     shown = range(len(examples))[:limit]
     if shown:
-        page.print(f"The model learns what is between {opening} and {closing}.\n")
+        what = "An answer is scored on" if examples.are_pairs else "The model learns"
+        page.print(f"{what} what is between {opening} and {closing}.\n")
     for index in shown:
         example = examples[index]
         tokens = count(len(example.input_ids), "token")
         title = f"{example.where}: {tokens}, {examples.label_counts[index]:,} learned"
         page.print(_safe(", ".join([title, *(media.name for media in example.media)])), style="bold")
-        text = Text()
-        pairs = zip(example.input_ids.tolist(), example.labels.tolist(), strict=True)
-        for learned, run_of in itertools.groupby(pairs, key=lambda pair: pair[1] != IGNORE):
-            part = _safe(_decoded([token for token, _ in run_of], tokenizer, added))
-            text.append(*((f"{opening}{part}{closing}", "bold green") if learned else (part, "dim")))
-        page.print(text)
+        for heading, sequence, span in _parts(example, int(examples.shared_lengths[index])):
+            text = Text.assemble((heading, "bold"))
+            pairs = zip(sequence.input_ids[span].tolist(), sequence.labels[span].tolist(), strict=True)
+            for learned, run_of in itertools.groupby(pairs, key=lambda pair: pair[1] != IGNORE):
+                part = _safe(_decoded([token for token, _ in run_of], tokenizer, added))
+                text.append(*((f"{opening}{part}{closing}", "bold green") if learned else (part, "dim")))
+            page.print(text)
         page.print()
+
+
+def _parts(example: Example, shared: int) -> list[tuple[str, Example, slice]]:
+    """An example whole, or a pair's prompt and then each answer, under headings."""
+    if not example.chosen_length:
+        return [("", example, slice(None))]
+    sides = dict(zip(SIDES, example.sequences, strict=True))
+    end = min(shared, *(int((side.labels != IGNORE).argmax()) for side in sides.values()))
+    return [("prompt: ", example, slice(end)), *((f"{name}: ", side, slice(end, None)) for name, side in sides.items())]
 
 
 def _decoded(ids: list[int], tokenizer: Any, added: dict[int, Any]) -> str:
@@ -125,25 +137,33 @@ def _summary(prepared: Prepared, data: DataConfig, args: TrainingArguments) -> I
         if examples:
             tokens, labels = int(examples.lengths.sum()), int(examples.label_counts.sum())
             labelled = f"{labels:,} labelled ({labels / tokens:.0%})"
-            yield f"{side}: {count(len(examples), 'example')}, {count(tokens, 'token')}, {labelled}"
+            yield f"{side}: {count(len(examples), _unit(examples))}, {count(tokens, 'token')}, {labelled}"
     if prepared.train:
-        yield from (_steps(prepared.train, data, args), "", *_histogram(prepared.train.lengths), "")
+        yield from (_steps(prepared.train, data, args), "", *_histogram(prepared.train), "")
     if not any(report.tally.facts["cut"] or report.tally.facts["cut to nothing"] for report in reports):
         yield f"data.max_length={data.max_length} cuts nothing."
 
 
 def _steps(examples: StoredExamples, data: DataConfig, args: TrainingArguments) -> str:
     size = batch_size_of(data, examples.lengths)
-    in_epoch = len(Schedule(len(examples), size, None, args.dataloader_drop_last))
-    total = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * in_epoch)
-    return f"Steps: {total:,} of {count(size, 'example')} each; an epoch has {in_epoch:,}"
+    schedule = Schedule(len(examples), size, None, args.dataloader_drop_last)
+    total = schedule.steps_in_run(args.max_steps, args.num_train_epochs)
+    return f"Steps: {total:,} of {count(size, _unit(examples))} each; an epoch has {len(schedule):,}"
 
 
-def _histogram(lengths: np.ndarray) -> Iterator[str]:
+def _unit(examples: StoredExamples) -> str:
+    return "pair" if examples.are_pairs else "example"
+
+
+def _histogram(examples: StoredExamples) -> Iterator[str]:
+    lengths, what = (
+        examples.longest_sequences,
+        "a prompt with its longer answer" if examples.are_pairs else "an example",
+    )
     shortest, longest = int(lengths.min()), int(lengths.max())
     width = math.ceil((longest - shortest + 1) / _BINS)
     counts = np.bincount((lengths - shortest) // width).tolist()
-    yield f"Tokens in an example: median {np.median(lengths):,.0f}, longest {longest:,}"
+    yield f"Tokens in {what}: median {np.median(lengths):,.0f}, longest {longest:,}"
     for index, number in enumerate(counts):
         low = shortest + index * width
         bar = "#" * math.ceil(40 * number / max(counts))

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,19 @@ def discard(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
 
     model.register_forward_pre_hook(guard, prepend=True)
     model.register_state_dict_pre_hook(guard)
+
+
+@contextmanager
+def without_memory(model: nn.Module) -> Iterator[None]:
+    """For shards that have no values yet, and so nothing to park."""
+    storages = [(storage, storage.nbytes()) for storage in _storages(model, None)]
+    for storage, _ in storages:
+        storage.resize_(0)
+    try:
+        yield
+    finally:
+        for storage, size in storages:
+            storage.resize_(size)
 
 
 class Parked(AbstractContextManager["Parked"]):

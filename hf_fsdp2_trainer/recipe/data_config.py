@@ -60,7 +60,10 @@ class DataConfig:
         """Most tokens in one forward pass on one rank."""
         return self.micro_batch_tokens or self.max_length
 
-    def for_group(self, ranks: int) -> "DataConfig":
-        """With the token budget of so many ranks together, which share a micro-batch."""
-        each = self.micro_batch_tokens or -(-self.max_length // ranks)
-        return replace(self, micro_batch_tokens=each * ranks) if ranks > 1 else self
+    def for_group(self, ranks: int, sequences: int = 1) -> "DataConfig":
+        """With the token budget of so many ranks together, which share a micro-batch.
+
+        By default it holds one example, of so many `sequences`.
+        """
+        each = self.micro_batch_tokens or -(-self.max_length * sequences // ranks)
+        return replace(self, micro_batch_tokens=each * ranks) if ranks * sequences > 1 else self

@@ -24,7 +24,7 @@ def decoding_faults(
     for index in indices:
         row = rows[index]
         try:
-            codec.decode(row.input_ids, row.media)
+            codec.decode((row if isinstance(row, Prompt) else row.sequences[0]).input_ids, row.media)
         except BadRow as error:
             found[index] = f"{row.where}: {error}"
     return found
