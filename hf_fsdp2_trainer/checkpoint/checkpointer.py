@@ -249,7 +249,7 @@ class Checkpointer:
             best = now.state.best_model_checkpoint
             constants = self._constants or contents.RunConstants.of(sharded.model, sharded.source, processor)
             optimizer = None if args.save_only_model and not self._signal else now.optimizer
-            tensors, entries = contents.tensors(sharded.model, constants, optimizer)
+            tensors, entries = contents.tensors(sharded, constants, optimizer)
             pieces = own_pieces(tensors) | contents.random_pieces(args.device, self.random.ahead)
             files = now.files(self._run, constants, self.progress.position(now.control), entries)
             read_next = args.push_to_hub or any(map(trackers.reads_checkpoints, now.callbacks))

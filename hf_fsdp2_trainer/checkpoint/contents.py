@@ -11,11 +11,12 @@ from torch import nn
 from transformers import TrainerCallback, TrainerControl, TrainerState
 from transformers.trainer_callback import ExportableState
 
-from ..models.names import unwrap
+from ..models.names import adapters_of
 from ..models.source import Source
+from ..parallel.sharded_model import ShardedModel
 from ..runtime import ranks
 from ..weights import model_files as small
-from ..weights.exporter import not_in_source, saved_adapter_keys
+from ..weights.exporter import not_in_source, saved_adapter_keys, with_own_tensors
 from ..weights.pretrained import weights_at_hand
 from ..weights.shards import distinct, model_tensors
 from . import identity, trackers
@@ -26,7 +27,7 @@ from .writer import Piece
 
 @dataclass
 class RunConstants:
-    """What is worked out once for a run."""
+    """What is worked out once for a run. A save adds the frozen weights that have changed."""
 
     left_out: set[str]
     """Frozen parameters that the source model supplies."""
@@ -41,7 +42,7 @@ class RunConstants:
 
         def work() -> tuple[set[str], dict[str, str] | None]:
             files.update(small.model_files(model, source, processor))
-            keys = None if unwrap(model) is model else saved_adapter_keys(model, source)
+            keys = saved_adapter_keys(model, source) if adapters_of(model) else None
             frozen = {name for name, param in model.named_parameters() if not param.requires_grad}
             weights = weights_at_hand(source) if frozen else {}
             left_out = frozen - set(not_in_source(model, weights)) if weights else set()
@@ -99,12 +100,18 @@ class Snapshot:
 
 
 def tensors(
-    model: nn.Module, base: RunConstants, optimizer: Any
+    sharded: ShardedModel, base: RunConstants, optimizer: Any
 ) -> tuple[dict[str, torch.Tensor], dict[str, Any] | None]:
-    """The weights and the optimizer's tensors, and the JSON that describes the latter."""
+    """The weights and the optimizer's tensors, and the JSON that describes the latter. Collective."""
+    model, own = sharded.model, sharded.frozen.own()
     everything = model_tensors(model)
-    # A script may unfreeze a parameter in mid-run.
-    base.left_out -= {name for name in base.left_out if everything[name].requires_grad}
+    # A script may edit a frozen parameter, or unfreeze it for a while.
+    stepped = {id(weight) for weight, state in getattr(optimizer, "state", {}).items() if state}
+    base.left_out -= own | {name for name, each in everything.items() if each.requires_grad or id(each) in stepped}
+    if base.adapter_keys is not None:
+        first = {id(each): name for name, each in distinct(everything).items()}
+        keys = with_own_tensors(base.adapter_keys, own)
+        base.adapter_keys = {key: first[id(everything[name])] for key, name in keys.items()}
     saved = {WEIGHTS + name: each for name, each in distinct(everything).items() if name not in base.left_out}
     if optimizer is None:
         return saved, None

@@ -11,7 +11,8 @@ import torch
 import transformers
 from peft import PeftConfig, get_peft_model
 
-from ..models.names import plain_name
+from ..models.build import refuse_quantised
+from ..models.names import peft_name, plain_name
 from ..models.source import Source, locate, source_at_hand
 from ..recipe.model_config import ModelConfig
 from ..runtime.errors import UserError
@@ -81,8 +82,9 @@ def _from_checkpoint(checkpoint: Checkpoint, to: Destination, merge: bool) -> st
     if name and not weights_at_hand(base):
         to = replace(to, dtype=to.dtype or small.declared_dtype(files.get(CONFIG)))  # the config is the base model's
     if merge:
-        model = _with_adapter(model, json.loads(files.pop(ADAPTER_CONFIG)))
-        _write_merged(to, model, saved, files, base)
+        settings = json.loads(files.pop(ADAPTER_CONFIG))
+        rest = {peft_name(own): each for own, each in saved.items()}
+        _write_merged(to, model, settings, {key: saved[own] for key, own in keys.items()}, files, base, rest)
         return "merged model"
     write_model(to, model, saved if model is None else _filled(model, saved, base), files, base)
     return "model"
@@ -104,8 +106,7 @@ def _from_adapter(folder: Path, to: Destination, merge: bool) -> str:
     if model is None:
         raise UserError(_NO_CLASS.format(folder))
     files[CONFIG] = small.config_file(model, files[CONFIG])
-    model = _with_adapter(model, settings)
-    _write_merged(to, model, adapter_tensors(model, adapter, str(folder)), files, base)
+    _write_merged(to, model, settings, adapter, files, base, {})
     return "merged model"
 
 
@@ -133,7 +134,7 @@ def _resized(adapter: Mapping[str, Stored], head: str | None) -> dict[str, int]:
 
 def _empty_model(text: bytes | None, auto: str | None = None, **sizes: int) -> Any:
     """On the meta device. None unless it is one of transformers' own classes."""
-    raw = json.loads(text) if text else {}
+    raw = small.config_values(text) if text else {}
     if raw.get("model_type") not in transformers.CONFIG_MAPPING:
         return None
     config = transformers.CONFIG_MAPPING[raw["model_type"]].from_dict(raw)
@@ -148,9 +149,10 @@ def _empty_model(text: bytes | None, auto: str | None = None, **sizes: int) -> A
 
 
 def _with_adapter(model: Any, settings: dict[str, Any]) -> Any:
-    start = settings.get("init_lora_weights", True)
-    if start not in (True, False, "gaussian", "eva", "orthogonal"):
-        raise UserError(f"--merge: init_lora_weights={start} changes the base weights. Use PEFT's merge_and_unload.")
+    if settings.get("layer_replication"):
+        raise UserError(
+            "--merge: layer_replication makes layers that the base model lacks. Load the adapter with PEFT."
+        )
     # These would have PEFT import a module that the file names, or initialise weights that are not there.
     harmless = {"auto_mapping": None, "megatron_config": None, "init_lora_weights": True}
     plain = {key: harmless[key] for key in harmless.keys() & settings.keys()} | {"base_model_name_or_path": None}
@@ -173,19 +175,31 @@ def _filled(model: Any, saved: Mapping[str, Stored], base: Source | None) -> dic
     return {name: found[id(tensor)] for name, tensor in state.items()} | extra
 
 
-def _write_merged(to: Destination, model: Any, saved: Mapping[str, Stored], files: Files, base: Source | None) -> None:
+def _write_merged(
+    to: Destination,
+    model: Any,
+    settings: dict[str, Any],
+    adapter: Mapping[str, Stored],
+    files: Files,
+    base: Source | None,
+    rest: Mapping[str, Stored],
+) -> None:
+    """`rest` is what else a checkpoint holds, which may include other adapters."""
+    refuse_quantised(model.config, "the base model")
+    model = _with_adapter(model, settings)
     state = model_tensors(model)
-    if unknown := saved.keys() - state.keys():
-        raise UserError(f"{min(unknown)} has no place in the model that the config describes.")
+    saved = {name: each for name, each in rest.items() if name in state}
+    saved |= adapter_tensors(model, adapter, "the adapter")
     # What a trained copy replaces, such as a new head, the base model need not have.
     needed = {id(tensor) for name, tensor in state.items() if ".original_module." not in name}
     copies = {name: name.replace(".original_module.", ".modules_to_save.default.") for name in state}
     unused = {name: saved[copy] for name, copy in copies.items() if copy in saved and id(state[name]) not in needed}
-    tensors = merged_tensors(model, _filled(model, {**saved, **unused}, base))
+    start = settings.get("init_lora_weights", True)
+    tensors = merged_tensors(model, _filled(model, saved | unused, base), saved, start)
     plain = model.get_base_model()
     ties = getattr(plain, "all_tied_weights_keys", {})
     if any(tensors.get(target) is not tensors.get(origin) for target, origin in ties.items()):
-        # modules_to_save has trained one of the pair apart from the other.
+        # The adapter has trained one of the pair apart from the other.
         plain.config.tie_word_embeddings = plain.config.get_text_config().tie_word_embeddings = False
         files = files | {CONFIG: small.config_file(plain, files[CONFIG])}
     write_model(to, model, tensors, files, base)

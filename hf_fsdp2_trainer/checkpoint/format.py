@@ -47,11 +47,7 @@ class Checkpoint:
             )
         try:
             manifest = json.loads((self.folder / MANIFEST).read_bytes())
-            if manifest["format_version"] > FORMAT_VERSION:
-                raise UserError(
-                    f"{self.folder} has format version {manifest['format_version']}, and this release reads "
-                    f"up to {FORMAT_VERSION}.\nUpgrade hf-fsdp2-trainer."
-                )
+            self._check_version(manifest)
             files = {name: (entry["size"], entry["xxh3_64"]) for name, entry in manifest["files"].items()}
         except UserError:
             raise
@@ -63,6 +59,19 @@ class Checkpoint:
         if outside or not {RUN, STATE, TRAINER_STATE} <= files.keys():
             raise self._damaged(f"{MANIFEST} lists the wrong files")
         return files
+
+    def _check_version(self, manifest: dict[str, Any]) -> None:
+        """No checksum covers the manifest's own number. So a later format repeats it in run.json."""
+        version = manifest["format_version"]
+        if type(version) is int and version == FORMAT_VERSION:
+            return
+        later = type(version) is int and version > FORMAT_VERSION
+        if later and (RUN not in manifest.get("files", ()) or self.run.get("format_version", 1) == version):
+            raise UserError(
+                f"{self.folder} has format version {version}, and this release reads up to {FORMAT_VERSION}.\n"
+                "Upgrade hf-fsdp2-trainer."
+            )
+        raise self._damaged(f"{MANIFEST} says format version {version!r}, which its other files do not have")
 
     def verify(self) -> None:
         """Check every file against the manifest. The ranks share the reading. Collective."""

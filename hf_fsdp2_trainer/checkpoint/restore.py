@@ -21,9 +21,12 @@ def restore_weights(checkpoint: Checkpoint, sharded: ShardedModel) -> None:
     saved = ranks.together(lambda: checkpoint.tensors(WEIGHTS))
     if unknown := saved.keys() - model_tensors(sharded.model).keys():
         raise UserError(f"{checkpoint.folder} holds {min(unknown)}, which this model does not have.")
-    sharded.load(skip=set(saved))
     targets = Targets(sharded.model, only=saved)
-    ranks.together(lambda: targets.read_own_rows(targets.checked(saved.get, str(checkpoint.folder))))
+    found = ranks.together(lambda: targets.checked(saved.get, str(checkpoint.folder)))
+    sharded.load(skip=set(saved))
+    with sharded.filling():
+        sharded.revert(skip=saved)
+        ranks.together(lambda: targets.read_own_rows(found))
 
 
 def restore_training(
@@ -34,7 +37,7 @@ def restore_training(
     changes = differences(old, new)
     for change in changes:
         say(f"From here on: {change}.")
-    state.restore_schedule(optimizer, scheduler, checkpoint.state["schedule"], changed=bool(changes))
+    state.restore_schedule(optimizer, scheduler, checkpoint.state["schedule"], changes)
     entries = checkpoint.state["optimizer"]
     if entries is None or old["training.optim"] != new["training.optim"]:
         warn(f"{checkpoint.folder} has no state for this optimizer, which starts afresh.")

@@ -3,9 +3,10 @@
 import contextlib
 import math
 import random
+import re
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,12 @@ from ..optim import LeanAdamW
 from ..runtime.errors import UserError
 from ..runtime.region import Region, local, placed_like
 from ..weights.stored import Stored
+
+_RESTARTS_PLATEAU = re.compile(r"learning.rates?\S* was|scheduler(_type)? was")
+_PLATEAU_PROGRESS = {
+    *("best", "num_bad_epochs", "num_good_epochs", "cooldown_counter", "warmup_counter", "last_epoch", "_last_lr"),
+    "_streaming_avg",
+}
 
 
 def encode(value: Any) -> Any:
@@ -108,6 +115,8 @@ def restore_optimizer(
             name = names.get(id(param), "")
             if not entries.get(name):
                 continue  # it has had no gradient yet
+            if name not in weights:
+                raise UserError(f"the checkpoint lacks {name}, which had been trained. Name an earlier one.")
             state = {}
             for key, entry in entries[name].items():
                 if "value" in entry:
@@ -141,15 +150,23 @@ def schedule_state(optimizer: torch.optim.Optimizer, scheduler: Any) -> dict[str
 
 
 def restore_schedule(
-    optimizer: torch.optim.Optimizer, scheduler: Any, saved: Mapping[str, Any], *, changed: bool
+    optimizer: torch.optim.Optimizer, scheduler: Any, saved: Mapping[str, Any], changed: Collection[str]
 ) -> None:
-    """Go on where the schedule was. If the user has `changed` it, go to the same step of the new one."""
-    if changed or len(saved["groups"]) != len(optimizer.param_groups):
-        if not isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau | GreedyLR):
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # that the optimizer has not stepped
-                for _ in range(saved["scheduler"].get("last_epoch", 0)):
-                    scheduler.step()
+    """Go on where the schedule was. `changed` tells of any new settings. Then go to the same step of the new one."""
+    regrouped = len(saved["groups"]) != len(optimizer.param_groups)
+    if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau | GreedyLR) and (changed or regrouped):
+        # These follow the evaluations, not the step. Only a new rate or another schedule starts them afresh.
+        if not regrouped and not any(map(_RESTARTS_PLATEAU.search, changed)):
+            progress = {key: decode(value) for key, value in saved["scheduler"].items() if key in _PLATEAU_PROGRESS}
+            scheduler.load_state_dict(scheduler.state_dict() | progress)
+            for group, values in zip(optimizer.param_groups, saved["groups"], strict=True):
+                group["lr"] = decode(values["lr"])
+        return
+    if changed or regrouped:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that the optimizer has not stepped
+            for _ in range(saved["scheduler"].get("last_epoch", 0)):
+                scheduler.step()
         return
     state = scheduler.state_dict()
     scheduler.load_state_dict(state | {key: decode(value) for key, value in saved["scheduler"].items() if key in state})

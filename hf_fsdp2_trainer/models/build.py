@@ -20,6 +20,23 @@ from .source import Source
 
 
 def load_config(source: Source) -> Any:
+    """For a model that is to be built from its files."""
+    config = _read_config(source)
+    refuse_quantised(config, source.name)
+    return config
+
+
+def refuse_quantised(config: Any, name: str) -> None:
+    for section in (config, config.get_text_config()):
+        if settings := getattr(section, "quantization_config", None):
+            method = settings.get("quant_method") if isinstance(settings, dict) else settings.quant_method
+            raise UserError(
+                f"{name} is quantised ({method or 'bitsandbytes'}), as quantization_config in its config.json says.\n"
+                "Use the unquantised model. To train adapters on 4-bit weights, add sharding.quantize=nf4."
+            )
+
+
+def _read_config(source: Source) -> Any:
     try:
         return AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
     except (OSError, ValueError) as error:
@@ -35,7 +52,7 @@ def load_processor(source: Source, config: ModelConfig) -> Any:
     folder = source.folder
     if source.adapter is not None and (source.adapter / "tokenizer_config.json").is_file():
         folder = source.adapter
-    kind = AutoProcessor if has_tower(load_config(source)) else AutoTokenizer
+    kind = AutoProcessor if has_tower(_read_config(source)) else AutoTokenizer
     remedy = "Copy the base model's tokenizer and processor files into the model's folder."
     try:
         processor = kind.from_pretrained(folder, trust_remote_code=source.trust_remote_code)

@@ -11,7 +11,7 @@ from ..data.types import BadRow, MediaCodec, Prompt
 from ..runtime import console, ranks
 from ..runtime.errors import UserError
 from .limits import position_limit
-from .names import unwrap
+from .names import adapters_of, unwrap
 
 # Every token gathers every block, so text prompts share their passes.
 _BATCH_SIZE = 16
@@ -81,6 +81,11 @@ def stop_at(model: Any, tokenizer: Any, stop_ids: Sequence[int]) -> None:
         config.eos_token_id = [*known, *missing]
         names = ", ".join(tokenizer.convert_ids_to_tokens(missing))
         console.say(f"Added {names} to the model's stop tokens, as the chat template ends a turn that way.")
+        if adapters_of(model):
+            console.say(
+                "A merged model has them. PEFT loads an adapter with its base model's stop tokens, so there, pass "
+                f"eos_token_id={config.eos_token_id} to generate()."
+            )
 
 
 def _end_ids(generation_config: Any) -> list[int]:
@@ -93,7 +98,7 @@ def _generate(
 ) -> list[str]:
     ends = {tokenizer.eos_token_id, *_end_ids(model.generation_config)} - {None}
     inputs = ranks.together(lambda: _inputs(batch, codec, min(ends, default=0)))
-    device = next(model.parameters()).device_mesh.device_type
+    device = next(weight for weight in model.parameters() if weight.ndim).device_mesh.device_type
     output = model.generate(
         **{key: value.to(device) if isinstance(value, torch.Tensor) else value for key, value in inputs.items()},
         max_new_tokens=max_new_tokens,

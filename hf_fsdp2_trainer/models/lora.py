@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from ..recipe.model_config import Part
 from ..runtime.errors import UserError
 from ..runtime.region import local
+from . import adapter_settings
 from .names import plain_name
 from .parameters import replace_parameters
 from .parts import part_of_module, parts_of
@@ -22,6 +23,8 @@ def add_adapters(model: Any, peft_config: Any, source_revision: str | None = Non
 
     New adapters get real values. Base weights that were on the meta device, and copies of them, stay there.
     """
+    adapter_settings.check_fields(peft_config)
+    adapter_settings.check_rank(peft_config, model)
     config = copy.deepcopy(peft_config)
     if isinstance(config, LoraConfig) and config.target_modules is None and not config.target_parameters:
         config.target_modules = _language_linears(model)
@@ -31,14 +34,14 @@ def add_adapters(model: Any, peft_config: Any, source_revision: str | None = Non
         config.task_type = "CAUSAL_LM"
     empty = {name for name, weight in model.named_parameters(remove_duplicate=False) if weight.is_meta}
     if empty:
-        _refuse_what_reads_weights(config)
+        adapter_settings.refuse_what_reads_weights(config)
     # PEFT puts an adapter where its base weight is. One zero, stretched, stands in at no cost.
     replace_parameters(
         model, lambda _, old: torch.zeros((), dtype=old.dtype).expand(old.shape) if old.is_meta else None
     )
     try:
         wrapped = get_peft_model(model, config, revision=source_revision)
-    except ValueError as error:
+    except (ValueError, ImportError) as error:
         raise UserError(f"lora: {error}") from None
     replace_parameters(wrapped, lambda name, old: old.to("meta") if plain_name(name) in empty else None)
     return wrapped
@@ -57,21 +60,6 @@ def _language_linears(model: nn.Module) -> list[str] | str:
         return sorted(short)
     patterns = {r"\.".join(r"\d+" if step.isdigit() else step for step in name.split(".")) for name in inside}
     return "|".join(sorted(patterns))
-
-
-def _refuse_what_reads_weights(config: Any) -> None:
-    if not isinstance(config, LoraConfig):
-        setting = f"{type(config).__name__} may read"
-    elif config.init_lora_weights not in (True, False, "gaussian", "orthogonal"):
-        setting = f"lora.init_lora_weights={config.init_lora_weights} reads"
-    elif config.trainable_token_indices or config.layer_replication:
-        setting = "lora.trainable_token_indices and lora.layer_replication read"
-    else:
-        return
-    raise UserError(
-        f"{setting} whole base weights, which no rank holds when the model is loaded by name.\n"
-        "Leave it out or, in Python, pass a loaded model."
-    )
 
 
 def start_magnitudes(model: Any) -> None:
@@ -114,7 +102,12 @@ def start_empty_adapters(model: Any) -> None:
         for adapter, down in getattr(module, "lora_A", {}).items():
             if down.weight.is_meta:
                 config = model.peft_config[adapter]
-                _refuse_what_reads_weights(config)
+                adapter_settings.refuse_what_reads_weights(config)
+                if config.init_lora_weights not in (True, False, "gaussian") or adapter in module.lora_variant:
+                    raise UserError(
+                        "PEFT made this adapter on the meta device, where it has no first values.\n"
+                        "Pass the model without it, and its config as peft_config."
+                    )
                 for half in (down, module.lora_B[adapter]):
                     half.to_empty(device="cpu").reset_parameters()
                 module.reset_lora_parameters(adapter, config.init_lora_weights)

@@ -4,7 +4,7 @@ import os
 import weakref
 from collections.abc import Collection
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -13,9 +13,9 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedConfig
 
-from ..models import lora, nf4
-from ..models.build import build_empty, load_config, rebuild_buffers
-from ..models.names import unwrap
+from ..models import adapter_settings, lora, nf4
+from ..models.build import build_empty, load_config, rebuild_buffers, refuse_quantised
+from ..models.names import adapters_of, unwrap
 from ..models.parameters import replace_parameters, take_weights
 from ..models.source import Source, locate, source_of_loaded
 from ..recipe.model_config import ModelConfig, Part
@@ -26,10 +26,14 @@ from ..weights.shards import model_tensors
 from . import oom
 from .fsdp import Compute, materialise
 from .layout import Layout
+from .loose_gradients import average_scalars_at_once
 from .model_hooks import ModelHooks
 from .parallelize import parallelize
 from .sharded_model import ShardedModel
+from .tied_adapters import keep_adapters_tied
 from .towers import keep_towers_in_step
+
+_ASSEMBLED = "hf_fsdp2_assembled"
 
 
 def shard_model(model: Any, sharding: ShardingConfig | None = None, *, peft_config: Any = None) -> nn.Module:
@@ -45,6 +49,7 @@ def shard_model(model: Any, sharding: ShardingConfig | None = None, *, peft_conf
     sharding = sharding or ShardingConfig()
     sharded = assemble(model, sharding, Layout.of(devices.start(), sharding.replicas), peft_config=peft_config)
     sharded.load()
+    average_scalars_at_once(sharded.model)
     if sharded.sharding.precision == "bf16" and any(p.requires_grad for p in sharded.model.parameters()):
         console.warn("With precision=bf16, your optimizer must round stochastically, or small updates are lost.")
     run = ExitStack()
@@ -73,6 +78,9 @@ def assemble(
     if stock_compute is None:
         sharding = resolve_precision(sharding, layout.device)
     compute = stock_compute or Compute(torch.float32 if sharding.precision == "fp32" else torch.bfloat16)
+    settings = asdict(sharding) | {"bf16": stock_compute, "data=": packed, "torch_compile": compile_options or {}}
+    if earlier := getattr(model, "__dict__", {}).get(_ASSEMBLED):
+        return _again(*earlier, settings, peft_config)
     if isinstance(model, str | os.PathLike):
         model = ModelConfig(os.fspath(model))
     freeze = model.freeze if isinstance(model, ModelConfig) else freeze
@@ -83,11 +91,14 @@ def assemble(
     model = _with_adapters(model, source, peft_config)
     lora.freeze(model, freeze)
     _check(model, quantize=bool(sharding.quantize))
+    checkpointed, several = sharding.activation_checkpointing != "none", layout.world_size > 1
+    adapter_settings.check_attached(model, packed=packed, checkpointed=checkpointed, several_ranks=several)
     known = set(original)
     renamed = {weight: name for name, weight in model.named_parameters() if weight in known}
     in_hand = take_weights(model)
-    if all(name in in_hand for name, _ in model.named_parameters()):
-        in_hand |= {name: tensor for name, tensor in model_tensors(model).items() if not tensor.is_meta}
+    loaded = all(name in in_hand for name, _ in model.named_parameters())
+    buffers = {name: tensor for name, tensor in model_tensors(model).items() if not tensor.is_meta}
+    in_hand |= {name: buffer for name, buffer in buffers.items() if loaded or ".lora_" in name}
     if ranks.rank() != 0:
         in_hand = {}
 
@@ -100,11 +111,29 @@ def assemble(
     with oom.while_loading(model, sharding):
         materialise(model, layout.device, on_host=sharding.cpu_offload)
     nf4.mark_packed(model)
+    keep_adapters_tied(model)
+    if not stacks and (several or checkpointed or sharding.compile):
+        console.warn(
+            f"{class_name} has no repeated blocks, so each rank gathers it whole, and none of it is checkpointed or "
+            "compiled. If it has such layers, name their classes in sharding.blocks."
+        )
     keep_towers_in_step(model, layout.context)
 
-    result_dtype = own_dtypes.pop() if len(own_dtypes) == 1 and unwrap(model) is model else None
+    result_dtype = own_dtypes.pop() if len(own_dtypes) == 1 and not adapters_of(model) else None
     sharded = ShardedModel(model, source, layout, sharding, stacks, result_dtype, renamed, in_hand)
-    sharded.hooks = ModelHooks(model, class_name, sharded.load, sharded.save)
+    sharded.hooks = ModelHooks(model, class_name, layout.device, sharded.load, sharded.save)
+    vars(model)[_ASSEMBLED] = sharded, settings
+    return sharded
+
+
+def _again(sharded: ShardedModel, old: dict[str, Any], new: dict[str, Any], peft_config: Any) -> ShardedModel:
+    """A second trainer goes on with the first one's shards."""
+    differing = [key for key in old if old[key] != new[key]] + ["peft_config"] * (peft_config is not None)
+    if differing:
+        raise UserError(
+            f"The model is already sharded, so {', '.join(differing)} can't change.\n"
+            "Keep the first trainer's settings, or save the model and pass the folder."
+        )
     return sharded
 
 
@@ -138,6 +167,7 @@ def _base_model(
             "The model is on the meta device, and its config does not say where its weights are.\n"
             "Make the config with AutoConfig.from_pretrained, or pass a model that has weights."
         )
+    refuse_quantised(config, name)
     rebuild_buffers(unwrap(model))
     unwrap(model).tie_weights()  # type: ignore[operator]
     lora.start_empty_adapters(model)
@@ -161,7 +191,7 @@ def _refuse_if_placed(model: nn.Module) -> None:
 
 def _with_adapters(model: Any, source: Source | None, peft_config: Any) -> Any:
     saved = source.adapter if source is not None else None
-    if peft_config is not None and (saved or unwrap(model) is not model):
+    if peft_config is not None and (saved or adapters_of(model)):
         raise UserError(
             "The model already has an adapter, and `lora` (peft_config) asks for another.\n"
             "Leave `lora` out to go on training the first, or merge it: hf-fsdp2 export ADAPTER OUT --merge"
@@ -175,19 +205,14 @@ def _with_adapters(model: Any, source: Source | None, peft_config: Any) -> Any:
 
 
 def _check(model: Any, *, quantize: bool) -> None:
-    if quantize and unwrap(model) is model:
+    if quantize and not adapters_of(model):
         raise UserError("sharding.quantize freezes the weights that it packs, so it needs `lora`.")
     for name, weight in model.named_parameters():
-        if not weight.ndim:
-            raise UserError(f"FSDP2 can't shard {name}, which is a scalar. Give it the shape (1,) first.")
         if weight._backward_hooks or weight._post_accumulate_grad_hooks:
             raise UserError(
                 f"{name} has a gradient hook, which would not see the whole gradient once it is sharded.\n"
                 "Remove it. To train only some token rows, use LoraConfig(trainable_token_indices=...)."
             )
-    for adapter in getattr(model, "peft_config", {}).values():
-        if adapter.is_prompt_learning or adapter.peft_type == "ADALORA":
-            raise UserError(f"{type(adapter).__name__} does not work on a sharded model. Use LoraConfig.")
     config = getattr(unwrap(model), "config", None)
     for key in ("layerdrop", "encoder_layerdrop", "decoder_layerdrop"):
         if getattr(config, key, 0) and ranks.world_size() > 1:

@@ -36,9 +36,9 @@ def find_stacks(model: nn.Module, names: list[str] | None) -> list[Stack]:
 
         stacks = list(_outermost(model, is_declared)) or list(_outermost(model, _is_listed))
     stacks = _without_shared_weights(model, stacks)
-    if not stacks:
+    if not stacks and names:
         raise UserError(
-            f"Found no blocks to shard in {type(model).__name__}, so every rank would gather it whole.\n"
+            f"sharding.blocks: in {type(model).__name__}, those have no weights of their own to shard.\n"
             "Name the classes of its repeated layers in sharding.blocks."
         )
     return stacks

@@ -35,8 +35,8 @@ def apply_fsdp(
     cpu_offload: bool,
     reshard_after_forward: bool,
 ) -> None:
-    """Make a unit of each block, of each of `ends` (the embedding and the head), and of the rest."""
-    options: dict[str, Any] = {"mesh": mesh}
+    """Make a unit of each block, of each of `ends` (the embedding and the head), and of the rest but scalars."""
+    options: dict[str, Any] = {"mesh": mesh, "ignored_params": {each for each in model.parameters() if not each.ndim}}
     if cpu_offload:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=mesh.device_type != "cpu")
 
@@ -83,7 +83,7 @@ def _not_autocast(block: nn.Module) -> list[nn.Module]:
 
 
 def _check_one_dtype(module: nn.Module) -> None:
-    own = [weight for weight in module.parameters() if type(weight) is nn.Parameter]
+    own = [weight for weight in module.parameters() if type(weight) is nn.Parameter and weight.ndim]
     dtypes = {str(weight.dtype) for weight in own if weight.requires_grad}
     if len(dtypes) > 1:
         raise UserError(
@@ -95,7 +95,10 @@ def _check_one_dtype(module: nn.Module) -> None:
 def materialise(model: Any, device: torch.device, *, on_host: bool) -> None:
     """Give memory to this rank's shards. Their values are still to be loaded; buffers keep theirs."""
     buffers = dict(model.named_buffers(remove_duplicate=False))
+    scalars = {name: weight for name, weight in model.named_parameters(remove_duplicate=False) if not weight.ndim}
     model.to_empty(device="cpu" if on_host else device)
+    tied = {old: model.get_parameter(name) for name, old in scalars.items()}  # `to_empty` makes one for each name
+    set_tensors(model, {name: tied[old] for name, old in scalars.items()})
     set_tensors(model, {name: buffer.to(device) for name, buffer in buffers.items()})
     # FSDP takes the first unit that runs for the root, and `generate` may start with an inner one.
     model._get_fsdp_state()._lazy_init()

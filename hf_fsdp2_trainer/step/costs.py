@@ -5,7 +5,7 @@ import math
 from ..data.batch.loader import Costs
 from ..models import nf4
 from ..models.families import patch_cost
-from ..models.names import unwrap
+from ..models.names import own_weight, unwrap
 from ..models.parts import parts_of
 from ..parallel.sharded_model import ShardedModel
 
@@ -19,7 +19,7 @@ def costs_of(sharded: ShardedModel) -> Costs:
     tower_learns = any(weight.requires_grad for name, weight in model.named_parameters() if parts[name] == "vision")
     return Costs(
         per_token_pair=len(blocks) * model.config.get_text_config().hidden_size / body,
-        per_label=head.weight.numel() / body if head is not None else 0.0,
+        per_label=own_weight(head).numel() / body if head is not None else 0.0,
         per_patch=patch_cost(model.config, frozen=not tower_learns),
         # Two for each weight on the way in, two on the way back, and two more for a weight's own gradient.
         flops=4 * body + 2 * sum(weight.numel() for weight in weights if weight.requires_grad),

@@ -19,6 +19,7 @@ MOST_SKIPPED_IN_A_ROW = 5
 def checked_norm(sharded: ShardedModel, meter: Meter, step: int, rows_of: Callable[[int], str]) -> Tensor:
     """If it or the loss is not finite, every rank drops its gradients, so the update does nothing."""
     reshard(sharded.model)
+    sharded.gradients.settle()
     norm, loss = gradients.norm_and_loss(sharded.model, sharded.layout, meter.take_step_loss())
     values = torch.stack([loss, norm]).tolist()  # the step's one wait for the device
     if all(map(math.isfinite, values)):

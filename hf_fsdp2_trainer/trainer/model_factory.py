@@ -9,6 +9,7 @@ from peft import PeftConfig
 from transformers import TrainingArguments
 
 from ..checkpoint.start import at_runs_revision
+from ..models.names import unwrap
 from ..models.source import Source, locate
 from ..parallel.assembly import assemble
 from ..parallel.fsdp import Compute
@@ -51,10 +52,13 @@ class ModelFactory:
             compile_options={key: value for key, value in options.items() if value},
         )
         self.layout.set_timeout(args.ddp_timeout)
-        if args.ddp_find_unused_parameters:
-            if not hasattr(sharded.model, "set_reduce_scatter_unused_params"):
-                raise UserError("ddp_find_unused_parameters needs a newer torch under FSDP2. Upgrade, or leave it out.")
-            sharded.model.set_reduce_scatter_unused_params(True)
+        can_allow = hasattr(sharded.model, "set_reduce_scatter_unused_params")
+        if args.ddp_find_unused_parameters and not can_allow:
+            raise UserError("ddp_find_unused_parameters needs a newer torch under FSDP2. Upgrade, or leave it out.")
+        # In our own step, transformers' own models use the same weights on every rank.
+        known = self.packed and type(unwrap(sharded.model)).forward.__module__.startswith("transformers.")
+        if can_allow and self.layout.world_size > 1 and (args.ddp_find_unused_parameters or not known):
+            sharded.gradients.allow_unused()
         return sharded
 
     def introduce(self, model: Any, accelerator: Accelerator) -> None:

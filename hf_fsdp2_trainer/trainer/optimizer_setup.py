@@ -46,6 +46,11 @@ def follow_shards(optimizer: torch.optim.Optimizer | None, cls_and_kwargs: Any, 
 
 
 def check_holds_shards(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
+    if not any(group["params"] for group in optimizer.param_groups):
+        raise UserError(
+            "No weight of the model is trainable.\n"
+            "Leave out lora.inference_mode, or load the adapter with is_trainable=True."
+        )
     shards = set(model.parameters())
     if any(weight not in shards for group in optimizer.param_groups for weight in group["params"]):
         raise UserError(

@@ -1,10 +1,11 @@
 """Write a Hugging Face folder: a whole model, or a PEFT adapter. Rank 0 holds a block of rows at a time."""
 
 import contextlib
+import json
 import shutil
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,16 @@ import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from torch import nn
 
-from ..models.names import unwrap
+from ..models.names import active_adapters, adapters_of, peft_name, plain_name
 from ..models.source import Source
+from ..runtime.console import warn
 from ..runtime.errors import Failure, UserError
 from . import model_files as small
+from .adapter_conversion import as_plain_lora
 from .keys import Conversion, adapter_keys
 from .load import Targets
 from .model_files import ADAPTER_CONFIG, CONFIG, Files
-from .pretrained import weights_at_hand
+from .pretrained import weight_files, weights_at_hand
 from .shards import distinct, lend_to_main, model_tensors
 from .stored import Stored, flush_folder, open_safetensors, write_file, write_safetensors
 
@@ -43,7 +46,8 @@ class Destination:
     folder: Path
     dtype: torch.dtype | None = None
     """None is what the source's files have."""
-    file_bytes: int | None = None
+    file_bytes: int | str | None = None
+    """A number, or a size such as "2GB"."""
     guard: Callable[[], None] = lambda: None
     """Raises a `Failure` once the folder is no longer this job's to touch."""
 
@@ -62,8 +66,36 @@ def was_exported(folder: Path) -> bool:
 
 
 def has_result(folder: Path) -> bool:
-    """Whether an export to `folder` ran to its end."""
-    return holds_model(folder) and any((folder / name).is_file() for name in (CONFIG, ADAPTER_CONFIG))
+    """Whether an export to `folder` ran to its end, and none of its files has been cut short since."""
+    if not holds_model(folder) or not any((folder / name).is_file() for name in (CONFIG, ADAPTER_CONFIG)):
+        return False
+    try:
+        weights = [*folder.glob("adapter_model.safetensors")] or weight_files(folder)
+        for path in weights or [folder / "model.safetensors.index.json"]:
+            open_safetensors(path)
+        for name, text in small.read_files(folder, (*small.PATTERNS, ADAPTER_CONFIG)).items():
+            if name.endswith(".json") and not _is_json(text):
+                raise UserError(f"{folder / name} is not JSON")
+    except UserError as error:
+        warn(f"the finished model is damaged, and is made again. {error}")
+        return False
+    return True
+
+
+def _is_json(text: bytes) -> bool:
+    with contextlib.suppress(ValueError):
+        json.loads(text)
+        return True
+    return False
+
+
+@dataclass(frozen=True)
+class AdapterOptions:
+    """Those of PEFT's `save_pretrained`."""
+
+    selected_adapters: list[str] | None = None
+    save_embedding_layers: bool | str = "auto"
+    path_initial_model_for_weight_conversion: str | Path | None = None
 
 
 def save_result(
@@ -72,9 +104,14 @@ def save_result(
     *,
     source: Source | None,
     processor: Any = None,
+    own: Collection[str] = (),
+    options: AdapterOptions = AdapterOptions(),
     **form: Any,
 ) -> None:
-    """Export a sharded model. Collective, but only rank 0 has to see `out`. `form` is that of a `Destination`."""
+    """Export a sharded model. Collective, but only rank 0 has to see `out`. `form` is that of a `Destination`.
+
+    `own` names the base model's tensors that no longer have its values.
+    """
     to = Destination(Path(out), **form)
 
     def write(tensors: dict[str, Stored]) -> None:
@@ -82,13 +119,26 @@ def save_result(
         if processor is None and small.read_files(to.folder, small.PROCESSING):
             # A script that keeps its tokenizer from the trainer has saved it here itself.
             files = small.without(files, small.PROCESSING)
-        if unwrap(model) is model:
+        if not adapters_of(model):
             write_model(to, model, tensors, files, source)
-        else:
-            adapter = {key: tensors[name] for key, name in saved_adapter_keys(model, source).items()}
-            write_adapter(to, adapter, files, source)
+            return
+        for folder, adapter in _adapter_folders(model, options.selected_adapters):
+            keys = saved_adapter_keys(model, source, own, adapter, embeddings=options.save_embedding_layers is True)
+            weights, config = {key: tensors[name] for key, name in keys.items()}, small.adapter_config(model, adapter)
+            if start := options.path_initial_model_for_weight_conversion:
+                weights, config = as_plain_lora(weights, config, Path(start))
+            write_adapter(replace(to, folder=to.folder / folder), weights, files | {ADAPTER_CONFIG: config}, source)
 
     lend_to_main(model_tensors(model), write)
+
+
+def _adapter_folders(model: nn.Module, selected: list[str] | None) -> list[tuple[str, str]]:
+    """PEFT looks for an adapter in the folder of its name. The active one is also at the top, and is written last."""
+    names, active = selected or list(adapters_of(model)), active_adapters(model)[0]
+    if unknown := [name for name in names if name not in adapters_of(model)]:
+        raise UserError(f"selected_adapters: the model has no adapter {unknown[0]!r}.")
+    top = active if active in names else names[0]
+    return [(name, name) for name in names if not name == top == "default"] + [("", top)]
 
 
 def not_in_source(model: nn.Module, weights: Mapping[str, Stored]) -> list[str]:
@@ -99,15 +149,27 @@ def not_in_source(model: nn.Module, weights: Mapping[str, Stored]) -> list[str]:
     return [name for name, tensor in found.items() if tensor is None or tensor.shape != targets.shape(name)]
 
 
-def saved_adapter_keys(model: Any, source: Source | None) -> dict[str, str]:
-    """What an adapter file has to hold. Resized embeddings belong to it, frozen or not."""
-    weights = weights_at_hand(source)
-    keys = adapter_keys(model)
-    if weights and (new := set(not_in_source(model, weights))):
-        with_embeddings = adapter_keys(model, embeddings=True)
+def saved_adapter_keys(
+    model: Any,
+    source: Source | None,
+    own: Collection[str] = (),
+    adapter: str | None = None,
+    *,
+    embeddings: bool = False,
+) -> dict[str, str]:
+    """What an adapter file has to hold. Resized embeddings belong to it, and so do the base model's `own` tensors."""
+    keys = adapter_keys(model, adapter, embeddings=embeddings)
+    if (weights := weights_at_hand(source)) and (new := set(not_in_source(model, weights))):
+        with_embeddings = adapter_keys(model, adapter, embeddings=True)
         if new & (set(with_embeddings.values()) - set(keys.values())):
-            return with_embeddings
-    return keys
+            keys = with_embeddings
+    return with_own_tensors(keys, own)
+
+
+def with_own_tensors(keys: dict[str, str], own: Collection[str]) -> dict[str, str]:
+    """PEFT loads whichever of a model's tensors it finds in the file. What a trained copy replaces is never read."""
+    rest = {name for name in own if ".original_module." not in name} - set(keys.values())
+    return keys | {peft_name(name): name for name in sorted(rest)}
 
 
 def write_adapter(to: Destination, tensors: Mapping[str, Stored], files: Files, source: Source | None) -> None:
@@ -119,7 +181,27 @@ def write_adapter(to: Destination, tensors: Mapping[str, Stored], files: Files, 
     # An older result goes, but not the adapter's own base model, nor a model of someone else's.
     spare = (source and source.folder.resolve() == to.folder.resolve()) or not was_exported(to.folder)
     stale = (ADAPTER_CONFIG, "adapter_model.*") if spare else _stale(to.folder, files)
-    _publish(to, {"adapter_model.safetensors": {key: each.to(to.dtype) for key, each in tensors.items()}}, files, stale)
+    weights = {key: _finite(key, each, to.dtype, may_be_infinite="lora_" not in key) for key, each in tensors.items()}
+    _publish(to, {"adapter_model.safetensors": weights}, files, stale)
+
+
+def _finite(key: str, tensor: Stored, dtype: torch.dtype | None, *, may_be_infinite: bool) -> Stored:
+    """The tensor in `dtype`. Reading it fails where a value is not a number, or would become infinite."""
+    dtype = tensor.to(dtype).dtype
+
+    def read(start: int, stop: int) -> torch.Tensor:
+        cast = (rows := tensor.read(start, stop)).to(dtype)
+        if cast.numel() and not torch.stack(cast.aminmax()).isfinite().all():
+            if rows.isnan().any() or (rows.isinf().any() and not may_be_infinite):
+                raise Failure(
+                    f"{key} has values that are not finite, so no model is written.\n"
+                    "Export an earlier checkpoint, or train again with a lower learning rate."
+                )
+            if (cast.isinf() & rows.isfinite()).any():
+                raise Failure(f"{key} has values too large for {dtype}, so no model is written.\nUse bfloat16.")
+        return cast
+
+    return Stored(tensor.shape, dtype, read) if dtype.is_floating_point and dtype.itemsize > 1 else tensor.to(dtype)
 
 
 def _stale(out: Path, files: Files) -> tuple[str, ...]:
@@ -139,15 +221,20 @@ def write_model(
     usual = dtype or _commonest(original) or small.declared_dtype(original_config)
     # Under another head or with other layers, the source's keys are no guide.
     guide = original if small.same_architecture(original_config, files.get(CONFIG)) else {}
+    unchecked: set[Stored | None] = set(original.values())
     if model is None:
         on_disk = distinct(tensors)
     else:
         conversion = Conversion(model, guide)
         on_disk = conversion.to_disk(tensors)
+        # A buffer, such as a mask, may be infinite on purpose.
+        unchecked |= {tensors.get(plain_name(name)) for name, _ in model.named_buffers(remove_duplicate=False)}
         # What transformers does not load, such as a head for speculative decoding, a server may need.
         on_disk |= {key: original[key] for key in conversion.unused}
     for key, tensor in on_disk.items():
-        on_disk[key] = tensor.to(dtype or (original[key].dtype if key in guide else usual))
+        wanted = dtype or (original[key].dtype if key in guide else usual)
+        checked = _finite(key, tensor, wanted, may_be_infinite=model is None)
+        on_disk[key] = tensor.to(wanted) if tensor in unchecked else checked
     written = _commonest(on_disk)
     if CONFIG in files and written and (written != _commonest(original) or files[CONFIG] != original_config):
         files = files | {CONFIG: small.with_dtype(files[CONFIG], written)}

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from ..models.names import plain_name, unwrap
+from ..models.names import active_adapters, peft_name, plain_name, unwrap
 from ..runtime.errors import UserError
 from .stored import Stored, computed, held
 
@@ -39,12 +39,13 @@ def plain_view(model: nn.Module) -> Any:
     return view(unwrap(model))
 
 
-def adapter_keys(model: Any, *, embeddings: bool = False) -> dict[str, str]:
+def adapter_keys(model: Any, adapter: str | None = None, *, embeddings: bool = False) -> dict[str, str]:
     """For each key of a PEFT adapter file, the model's name for that tensor."""
     marks = {name: torch.empty(1, 1, device="meta") for name in model.state_dict()}
     names = {id(mark): name for name, mark in marks.items()}
-    saved = get_peft_model_state_dict(model, marks, model.active_adapter, save_embedding_layers=embeddings)
-    return {key: names[id(mark)] for key, mark in saved.items()}
+    adapter = adapter or active_adapters(model)[0]
+    saved = get_peft_model_state_dict(model, marks, adapter, save_embedding_layers=embeddings)
+    return {peft_name(key): names[id(mark)] for key, mark in saved.items()}
 
 
 @dataclass

@@ -150,9 +150,11 @@ def open_adapter(folder: Path) -> dict[str, Stored]:
 
 
 def adapter_tensors(model: Any, file: Mapping[str, Stored], where: str) -> dict[str, Stored]:
-    """An adapter file's tensors under the model's names. It may hold the embeddings as well."""
+    """An adapter file's tensors under the model's names. It may hold weights of the base model as well."""
     required = adapter_keys(model)
-    known = required if set(file) <= set(required) else adapter_keys(model, embeddings=True) | required
+    known = required
+    if not set(file) <= set(required):
+        known = {name: name for name in model_tensors(model)} | adapter_keys(model, embeddings=True) | required
     if unknown := sorted(set(file) - set(known)):
         raise UserError(f"{where} holds {unknown[0]}, which the model does not have. Is it another model's?")
     found = {name: file.get(key) for key, name in known.items() if key in file or key in required}

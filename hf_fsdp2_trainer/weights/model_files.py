@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
+from ..models.names import active_adapters, adapters_of
 from ..models.source import Source
 from .keys import plain_view
 
@@ -45,6 +46,11 @@ def to_json(value: Any) -> bytes:
     return (json.dumps(value, indent=2) + "\n").encode()
 
 
+def config_values(text: bytes | str) -> dict[str, Any]:
+    """A config.json as its class takes it. JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+    return json.loads(text, object_hook=lambda each: float(each["__float__"]) if list(each) == ["__float__"] else each)
+
+
 def _saved(save: Callable[[str], Any]) -> Files:
     with tempfile.TemporaryDirectory() as folder:
         save(folder)
@@ -63,8 +69,8 @@ def model_files(model: Any, source: Source | None, processor: Any = None) -> Fil
         files[CONFIG] = config_file(plain, files.get(CONFIG), aligned)
         if plain.can_generate():
             files |= _generation_config(plain, files, aligned - {"eos_token_id"})
-    if hasattr(model, "peft_config") and hasattr(model, "get_base_model"):
-        files[ADAPTER_CONFIG] = _adapter_config(model, plain)
+    if adapters_of(model):
+        files[ADAPTER_CONFIG] = adapter_config(model, active_adapters(model)[0])
     return files
 
 
@@ -85,7 +91,7 @@ def _patched(text: bytes, now: Any, ignore: Set[str]) -> bytes | None:
     """`text` with only the changed values replaced, which older readers still understand."""
 
     def changes(raw: dict) -> list[tuple[tuple, Any]]:
-        read = type(now).from_dict(copy.deepcopy(raw))
+        read = type(now).from_dict(config_values(json.dumps(raw)))
         old, new = (json.loads(each.to_json_string(use_diff=False)) for each in (read, now))
         return sorted(_differences(old, new, _INCIDENTAL | ignore), key=lambda change: change[0])
 
@@ -124,13 +130,13 @@ def _generation_config(plain: Any, files: Files, ignore: set[str]) -> Files:
     now = plain.generation_config
     if GENERATION in files:
         return {GENERATION: _patched(files[GENERATION], now, ignore) or now.to_json_string().encode()}
-    implied = GenerationConfig.from_model_config(type(plain.config).from_dict(json.loads(files[CONFIG])))
+    implied = GenerationConfig.from_model_config(type(plain.config).from_dict(config_values(files[CONFIG])))
     changed = any(_differences(implied.to_dict(), now.to_dict(), _INCIDENTAL | ignore))
     return {GENERATION: now.to_json_string().encode()} if changed else {}
 
 
-def _adapter_config(model: Any, plain: Any) -> bytes:
-    config = copy.deepcopy(model.peft_config[model.active_adapter])
+def adapter_config(model: Any, adapter: str) -> bytes:
+    plain, config = plain_view(model), copy.deepcopy(adapters_of(model)[adapter])
     config.inference_mode = True
     config.base_model_name_or_path = config.base_model_name_or_path or None
     origin = {"base_model_class": type(plain).__name__, "parent_library": type(plain).__module__}

@@ -44,7 +44,7 @@ CASES = {
     "bf16": (lambda folder: save_model(folder, dtype=torch.bfloat16), {"target_modules": "all-linear"}),
     "dora and patterns": (save_model, {"use_dora": True, "use_rslora": True, "rank_pattern": {"v_proj": 3}}),
     "biases": (lambda folder: save_model(folder, "qwen2"), {"bias": "all", "lora_bias": True}),
-    "tied targets": (tied, {"target_modules": ["embed_tokens", "lm_head"]}),
+    "both ends": (save_model, {"target_modules": ["embed_tokens", "lm_head"]}),
     "head trained apart": (tied, {"modules_to_save": ["lm_head"]}),
     "head trained tied": (tied, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
     "tokens": (tied, {"trainable_token_indices": [4, 5]}),

@@ -141,8 +141,6 @@ def test_shard_model_in_a_loop_of_ones_own(llama):
         list(loop(model, batches[:, dist.get_rank(), None]))
         for weight in model.parameters():
             reference.assert_sharded(weight, 2, dist.get_rank())
-        with pytest.raises(ValueError, match="no blocks"):
-            shard_model(torch.nn.Linear(2, 2))
         return reference.whole_weights(model)
 
     whole = AutoModelForCausalLM.from_pretrained(llama)
@@ -248,11 +246,10 @@ def test_push_to_hub_uploads_a_folder_that_loads(llama, tmp_path, monkeypatch):
 
 def test_what_sharding_would_break_in_silence_is_refused(llama, tmp_path):
     def work():
-        hooked, scalar, prompted, stale = (AutoModelForCausalLM.from_pretrained(llama) for _ in range(4))
+        hooked, prompted, stale = (AutoModelForCausalLM.from_pretrained(llama) for _ in range(3))
         hooked.lm_head.weight.register_hook(lambda grad: grad * 0)
-        scalar.scale = torch.nn.Parameter(torch.ones(()))
         prompted = get_peft_model(prompted, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
-        for model, said in ((hooked, "gradient hook"), (scalar, "scalar"), (prompted, "Use LoraConfig")):
+        for model, said in ((hooked, "gradient hook"), (prompted, "Use LoraConfig")):
             with pytest.raises(ValueError, match=said):
                 trainer_for(model, tmp_path)
         optimizer, trainer = torch.optim.SGD(stale.parameters()), trainer_for(stale, tmp_path)
