@@ -1,9 +1,7 @@
 """`hf-fsdp2 evaluate`: answer every row of `data.eval` with `model.name`, and score the answers."""
 
 import json as json_format
-import tempfile
 import time
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,9 +10,8 @@ import torch
 from peft import LoraConfig
 
 from ..data.cache.bad_rows import UndecodableRows, decoding_faults
-from ..data.cache.store import StoredExamples
-from ..data.chat.answers import without_reasoning
-from ..data.chat.scoring import exact_match, relaxed_match
+from ..data.cache.preparation import Prepared
+from ..data.chat.answer_metrics import AnswerMetrics
 from ..data.types import MediaCodec, Prompt
 from ..models.generation import answer, room_for, stop_at
 from ..models.limits import check_prompts
@@ -23,8 +20,10 @@ from ..parallel.assembly import assemble, resolve_precision
 from ..parallel.layout import Layout
 from ..parallel.sharded_model import ShardedModel
 from ..recipe.loading import Recipe
+from ..reporting import predictions_file
+from ..reporting.scored_answers import ALWAYS, Answered, score_and_keep
 from ..runtime import cache_pytree, console, devices, ranks
-from ..runtime.errors import Failure, UserError
+from ..runtime.errors import UserError
 from .prepare import read_inputs
 
 _PROMPTS_PER_RANK = 16
@@ -36,45 +35,44 @@ def run(recipe: Recipe, json: bool = False) -> int:
         raise UserError(f"{recipe.path}: there is nothing to evaluate on. Set data.eval.")
     training = recipe.training_values()
     device = devices.start("cpu" if training.get("use_cpu") else None, training.get("ddp_timeout", 1800))
+    metrics = ranks.together(lambda: AnswerMetrics([*ALWAYS, *recipe.data.metrics]))
     source, tokenizer, codec, prepared = read_inputs(
         recipe, training.get("seed", 42), training.get("data_seed"), need_train=False
     )
     for note in prepared.notes:
         console.say(note)
-    assert prepared.eval is not None
-    prompts = _decodable(_prompts(prepared.eval), codec, skip=recipe.data.on_bad_row == "skip")
-    path = Path(training["output_dir"], "predictions.jsonl")
-    ranks.on_main(lambda: _make_room(path))
+    prepared.warn_of_dropped_calls()
+    skip = recipe.data.on_bad_row == "skip"
+    asked = [(tag, prompt) for tag, own in _prompts(prepared).items() for prompt in _decodable(own, codec, skip=skip)]
+    prompts, folder = [prompt for _, prompt in asked], Path(training["output_dir"])
+    ranks.on_main(lambda: metrics.rehearse(prompts))
+    ranks.on_main(lambda: predictions_file.check_room(folder))
 
-    console.say(f"Answering {len(prompts):,} rows with {recipe.model.name}")
+    console.say(f"Answering {len(prompts):,} prompts with {recipe.model.name}")
     sharded = _sharded(recipe, source, device)
     check_prompts(sharded.model, prompts)
     sharded.load()
     stop_at(sharded.model, tokenizer, prepared.stop_ids)
     with cache_pytree.sharded_run():
-        answers = _answers(sharded, tokenizer, prompts, codec)
-    lines = [_scored(prompt, text) for prompt, text in zip(prompts, answers, strict=True)]
-    scores = {key: sum(line[key] for line in lines) / len(lines) for key in ("exact_match", "relaxed_accuracy")}
-    console.say(
-        f"Exact match {scores['exact_match']:.1%}, relaxed accuracy {scores['relaxed_accuracy']:.1%}, "
-        f"on {len(lines):,} rows.",
-        style="bold",
-    )
-    ranks.on_main(lambda: _write(path, lines))
-    console.say(f"The answers are in {path}")
+        # Set by set, so that one's long answers give another's no more room.
+        sets = [[prompt for its, prompt in asked if its == tag] for tag in prepared.eval_sets]
+        texts = [text for own in sets for text in _answers(sharded, tokenizer, own, codec)]
+    answers = [Answered(tag, prompt, text) for (tag, prompt), text in zip(asked, texts, strict=True)]
+    summary = ranks.on_main(lambda: score_and_keep(answers, metrics, recipe.model.name, folder))
     if json and ranks.rank() == 0:
-        summary = {"model": recipe.model.name, "examples": len(lines), **scores, "predictions": str(path)}
         print(json_format.dumps(summary))
     return 0
 
 
-def _prompts(examples: StoredExamples) -> list[Prompt]:
-    prompts = [prompt for index in range(len(examples)) if (prompt := examples.prompt(index)) is not None]
-    if not prompts:
+def _prompts(prepared: Prepared) -> dict[str, list[Prompt]]:
+    """By tag."""
+    rows = {tag: list(map(examples.prompts, range(len(examples)))) for tag, examples in prepared.eval_sets.items()}
+    every = [row for own in rows.values() for row in own]
+    if not any(every):
         raise UserError("data.eval has no row with a question and an answer. Plain text can't be scored.")
-    if missing := len(examples) - len(prompts):
-        console.warn(f"{missing:,} of {len(examples):,} rows have no question to answer, and are not scored.")
-    return prompts
+    if missing := every.count([]):
+        console.warn(f"{missing:,} of {len(every):,} rows have no question to answer, and are not scored.")
+    return {tag: [prompt for row in own for prompt in row] for tag, own in rows.items() if any(own)}
 
 
 def _decodable(prompts: list[Prompt], codec: MediaCodec | None, *, skip: bool) -> list[Prompt]:
@@ -117,38 +115,3 @@ def _answers(sharded: ShardedModel, tokenizer: Any, prompts: list[Prompt], codec
             reported = time.monotonic()
         answers += answer(sharded.model, tokenizer, prompts[start : start + size], codec, room, *place)
     return answers
-
-
-def _scored(prompt: Prompt, text: str) -> dict[str, Any]:
-    final = without_reasoning(text, prompt.openers)
-    return {
-        "where": prompt.where,
-        "question": prompt.question,
-        "prediction": text.strip(),
-        "references": list(prompt.references),
-        "exact_match": exact_match(final, prompt.references),
-        "relaxed_accuracy": relaxed_match(final, prompt.references),
-    }
-
-
-def _make_room(path: Path) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=path.parent, buffering=0) as file:
-            file.write(b"\n")  # A full disk still takes an empty file.
-    except OSError as error:
-        raise UserError(f"training.output_dir: {path} can't be written ({error.strerror}).") from None
-
-
-def _write(path: Path, lines: list[dict[str, Any]]) -> None:
-    text = "".join(json_format.dumps(line) + "\n" for line in lines)
-    try:
-        path.with_suffix(".new").write_text(text)
-        path.with_suffix(".new").replace(path)
-    except OSError as error:
-        with suppress(OSError):
-            path.with_suffix(".new").unlink()
-        console.say(text)
-        raise Failure(
-            f"{path} can't be written: {error.strerror}. Its lines are printed above, and an earlier file is kept."
-        ) from None

@@ -53,6 +53,7 @@ def run(recipe: Recipe, *, limit: int | None = None, json: bool = False) -> int:
             page.print(f"\n{count(bad, 'bad row')}:", style="bold")
             for line in bad_rows:
                 page.print(_safe(line))
+    prepared.warn_of_dropped_calls()
     for report in reports:
         report.check(recipe.data)
     check_model_and_data(recipe, args, source, codec, prepared)

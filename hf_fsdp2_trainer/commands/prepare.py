@@ -36,6 +36,7 @@ def run(recipe: Recipe) -> int:
             console.say(f"{side}: {count(len(examples), 'example')}, {int(examples.lengths.sum()):,} tokens")
     for note in prepared.notes:
         console.say(note)
+    prepared.warn_of_dropped_calls()
     fetch_weights(source)
     root = next(report.folder.parent for own in prepared.reports.values() for report in own)
     console.say(f"The model is in {source.folder}, and the tokens are in {root}.")

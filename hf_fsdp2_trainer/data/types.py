@@ -74,7 +74,7 @@ class Example:
 
 @dataclass(frozen=True)
 class Prompt:
-    """One row up to its last answer, ready for `generate`."""
+    """One row up to one of its answers, ready for `generate`."""
 
     input_ids: np.ndarray
     media: tuple[Media, ...]
@@ -87,6 +87,10 @@ class Prompt:
     """What the model writes between its reasoning and its answer, such as `</think>`."""
     reasoning_tokens: int | None = None
     """The length of the row's own reasoning. None if the model is not expected to reason."""
+    turn: int = 1
+    """Which of the row's assistant turns is asked for."""
+    calls: str = ""
+    """That turn's tool calls, as the template writes them."""
 
 
 class MediaCodec(Protocol):

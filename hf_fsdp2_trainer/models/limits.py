@@ -1,6 +1,5 @@
 """What a model can take in: how many positions, and which tokens."""
 
-import itertools
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -58,7 +57,7 @@ def check_examples(model: nn.Module, examples: StoredExamples, generations: int 
                 f"{examples[first].where}: the example has the token {highest[first]}, and the model's {what} "
                 f"{len(weight):,} rows, counted from 0.\n{_OWN_TOKENIZER}"
             )
-    check_prompts(model, itertools.islice(filter(None, map(examples.prompt, range(len(examples)))), generations))
+    check_prompts(model, examples.first_prompts(generations))
 
 
 def check_prompts(model: nn.Module, prompts: Iterable[Prompt]) -> None:

@@ -13,14 +13,14 @@ from .adamw import LeanAdamW
 EIGHT_BIT = "adamw_torch_8bit"
 ADAMW = ("adamw_torch_fused", "adamw_torch")
 # Each updates an element from that element's own history, so a shard is as good as the whole.
-_ON_SHARDS = (*ADAMW, EIGHT_BIT, "sgd", "adagrad", "rmsprop")
+ON_SHARDS = (*ADAMW, EIGHT_BIT, "sgd", "adagrad", "rmsprop")
 
 
 def check(args: TrainingArguments, *, stochastic: bool) -> None:
     """Refuse what `choose` could not honour. `stochastic` is `sharding.precision: bf16`."""
     name = getattr(args.optim, "value", args.optim)
-    if name not in _ON_SHARDS:
-        remedy = f"For 8-bit states, use {EIGHT_BIT}." if "bit" in name else f"Use {', '.join(_ON_SHARDS)}."
+    if name not in ON_SHARDS:
+        remedy = f"For 8-bit states, use {EIGHT_BIT}." if "bit" in name else f"Use {', '.join(ON_SHARDS)}."
         raise UserError(f"training.optim: {name} is not an optimizer that works on weights sharded by FSDP2.\n{remedy}")
     if stochastic and name not in (*ADAMW, EIGHT_BIT):
         raise UserError(

@@ -46,6 +46,10 @@ class DataConfig:
     """`skip` still stops when over 5% of a source is bad."""
     cache_dir: PathText | None = None
     """None is under the Hugging Face cache."""
+    metrics: list[str] = field(default_factory=list)
+    """Scores for generated answers: built-in names, or `module:function`."""
+    eval_turns: Literal["last", "all"] = "last"
+    """The assistant turns of an evaluation row that the model is asked to write."""
 
     def __post_init__(self) -> None:
         if self.batch_size is not None and self.batch_tokens is not None:

@@ -19,6 +19,7 @@ from .constraints import Positive
 from .data_config import FILE_KINDS, DataConfig
 from .hardware_config import Hardware
 from .model_config import ModelConfig
+from .other_trainers import PEERS, equivalent
 from .sharding_config import ShardingConfig
 from .yaml_file import bundled as bundled
 from .yaml_file import nearest
@@ -153,6 +154,11 @@ def load_recipe(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     path = yaml_file.find(os.fspath(name))
     values = yaml_file.read(path)
     yaml_file.override(values, overrides)
+    return recipe_from(values, path)
+
+
+def recipe_from(values: dict[str, Any], path: Path) -> Recipe:
+    """`values` are what the file at `path` holds."""
     _refuse_unknown(path, "", values, _KEYS)
     for key in (*_SECTIONS, "lora", "training"):
         if not isinstance(values.get(key), dict | None):
@@ -201,11 +207,15 @@ def _refuse_unknown(path: Path, section: str, values: dict[str, Any], known: Seq
             advice = nearest(key, known).replace("mean ", f"mean {prefix}") or " See docs/recipes.md for the keys."
             if elsewhere:
                 advice = f" Did you mean {elsewhere[0]}?"
+            elif ours := equivalent(key):
+                advice = f" {ours}"
+            if not section and values.keys() & PEERS:
+                advice += "\nTo make a recipe of a LLaMA-Factory or Axolotl file, use `hf-fsdp2 import`."
             raise UserError(f"{path}: there is no key {prefix}{key}.{advice}")
 
 
 def _lower_choices(section: dict[str, Any]) -> dict[str, Any]:
-    choices = ("precision", "quantize", "activation_checkpointing", "train_on", "on_bad_row")
+    choices = ("precision", "quantize", "activation_checkpointing", "train_on", "on_bad_row", "eval_turns")
     return {
         key: value.lower() if key in choices and isinstance(value, str) else value for key, value in section.items()
     }
@@ -247,6 +257,13 @@ def _look_beside(values: dict[str, Any], folder: Path) -> None:
             key = "data_dir" if value.get("data_dir") else "data_files"
         return value | {key: found(value.get(key))}
 
+    def metric(value: Any) -> Any:
+        module, colon, function = str(value).rpartition(":")
+        file = f"{module.removesuffix('.py')}.py"
+        return f"{found(file)}:{function}" if colon and found(file) != file else value
+
     for section, key in (("model", "name"), ("model", "chat_template"), ("data", "train"), ("data", "eval")):
         if key in values[section]:
             values[section][key] = source(values[section][key])
+    if isinstance(metrics := values["data"].get("metrics"), list | str):
+        values["data"]["metrics"] = [metric(each) for each in ([metrics] if isinstance(metrics, str) else metrics)]

@@ -50,7 +50,7 @@ _MARKED = {
     },
     Mark.FREE: {
         "model": "revision trust_remote_code",
-        "data": "micro_batch_tokens on_bad_row eval_generations",
+        "data": "micro_batch_tokens on_bad_row eval_generations metrics eval_turns",
         "sharding": "*",
         "training": f"""
             logging_strategy logging_steps logging_first_step logging_nan_inf_filter include_num_input_tokens_seen

@@ -29,7 +29,8 @@ def bundled(kind: str) -> Path:
 
 
 def bundled_recipes() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(bundled("recipes").glob("*.yaml"), key=lambda path: path.stem)}
+    paths = sorted(bundled("recipes").glob("*.yaml"), key=lambda path: ("quickstart" not in path.stem, path.stem))
+    return {path.stem: path for path in paths}
 
 
 def find(name: str) -> Path:
@@ -49,10 +50,10 @@ def nearest(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {close[0]}?" if close else ""
 
 
-def read(path: Path) -> dict[str, Any]:
+def parse(path: Path) -> Any:
     """YAML 1.2, in which `2e-5` is a number and `no` is a word."""
     try:
-        values = _parse(_text_of(path), str(path))
+        return _parse(_text_of(path), str(path))
     except UserError:
         raise
     except (YAMLError, ValueError) as error:
@@ -62,7 +63,10 @@ def read(path: Path) -> dict[str, Any]:
         if isinstance(error, DuplicateKeyError):
             remedy = "Keep one of the two."
         raise UserError(f"{path}{f', line {mark.line + 1}' if mark else ''}: {problem}.\n{remedy}") from None
-    if not isinstance(values, dict):
+
+
+def read(path: Path) -> dict[str, Any]:
+    if not isinstance(values := parse(path), dict):
         raise UserError(f"{path} is not a recipe. It needs the sections model, data and training.")
     values = _lower_keys(values, path)
     return {key: _lower_keys(value, path) if isinstance(value, dict) else value for key, value in values.items()}

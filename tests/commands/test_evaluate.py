@@ -1,7 +1,7 @@
 import json
 
 from hf_fsdp2_trainer import cli
-from hf_fsdp2_trainer.commands import evaluate
+from hf_fsdp2_trainer.reporting import predictions_file
 from tests.commands.test_inspect_and_prepare import recipe
 from tests.ranks import run_ranks
 from tests.tiny import save_model
@@ -13,8 +13,10 @@ def test_a_disk_that_fills_loses_no_answer_and_no_earlier_file(tmp_path, capfd):
     (out / "predictions.jsonl").write_text("earlier")
 
     def work():
-        make_room = evaluate._make_room
-        evaluate._make_room = lambda path: make_room(path) or path.with_suffix(".new").symlink_to("/dev/full")
+        check = predictions_file.check_room
+        predictions_file.check_room = lambda folder: (
+            check(folder) or (folder / "predictions.new").symlink_to("/dev/full")
+        )
         return cli.run(["evaluate", str(loaded.path), "data.eval=train.jsonl", f"training.output_dir={out}"])
 
     assert run_ranks(2, work) == [1, 1]

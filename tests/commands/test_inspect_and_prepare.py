@@ -69,7 +69,7 @@ def test_no_direction_control_reaches_the_terminal(model, tmp_path, capsys):
 
 def test_inspect_says_once_that_every_row_has_the_same_fault(model, tmp_path, capsys):
     with pytest.raises(UserError, match="The same goes for all 30 rows"):
-        inspect.run(recipe(tmp_path, model, [{"question": "Q", "answer": "A"}] * 30))
+        inspect.run(recipe(tmp_path, model, [{"question": "Q", "response": "A"}] * 30))
     assert not capsys.readouterr().out
 
 
@@ -143,7 +143,7 @@ def test_prepare_downloads_one_copy_of_the_weights(model, tmp_path, monkeypatch)
 @pytest.mark.parametrize(
     "row",
     [
-        {"question": "Add\n1 2", "answer": "3"},
+        {"question": "Add\n1 2", "response": "3"},
         {"instruction": "Add", "context": "1 2", "response": "3"},
         {"instruction": "Add", "input": "1 2", "response": "3"},
         {"prompt": "Add\n1 2", "completion 1": "3"},

@@ -26,7 +26,7 @@ from .entries import EncodedBatch
 from .pair_encoder import PairEncoder
 from .source_report import SourceReport
 
-CACHE_VERSION = 4
+CACHE_VERSION = 5
 """Raise it whenever the same rows and settings give other examples, notes or files."""
 BATCH_ROWS = 256
 _BATCH_BYTES = 2**20
@@ -58,7 +58,8 @@ class CacheBuilder:
     def build(self, source: RowSource, *, questions: bool, to_the_end: bool) -> SourceReport:
         """Unless `to_the_end`, `on_bad_row: stop` stops at the first batch that has a bad row."""
         digest = source.digest()
-        described = json.dumps([self._settings, digest, source.columns, questions], sort_keys=True)
+        asked = questions and self.config.eval_turns
+        described = json.dumps([self._settings, digest, source.columns, asked], sort_keys=True)
         key = xxhash.xxh3_128_hexdigest(described.encode())
         folders = [[*([folder] if folder else []), Path.cwd()] for folder in source.folders]
         flat = [str(folder) for folder in dict.fromkeys(itertools.chain(*folders))]

@@ -34,7 +34,7 @@ class EncodedExample:
     learned: bytearray
     media: tuple[Media, ...] = ()
     patches: int = 0
-    question: Prompt | None = None
+    questions: tuple[Prompt, ...] = ()
     chosen_length: int = 0
     """For a pair, where the rejected sequence starts."""
     shared_length: int = 0
@@ -182,9 +182,10 @@ class RowEncoder:
                 f"{names}: {total:,} tokens with no text, and data.max_length is {self.config.max_length:,}. "
                 "Raise it, or lower data.max_pixels or data.max_frames."
             )
-        if questions and answers and answers[-1] > 0:
-            written = "".join(text[start:end] for start, end in spans.get(answers[-1], ()))
-            example.question = self._question(chat, shown, answers[-1], placed, written)
+        for index in self._asked(chat, answers) if questions else ():
+            written = "".join(text[start:end] for start, end in spans.get(index, ()))
+            if question := self._question(chat, shown, index, placed, written):
+                example.questions += (question,)
         return self._cut(example, ranges, findings)
 
     def _escaped(self, chat: Conversation, findings: RowFindings) -> Conversation:
@@ -243,6 +244,12 @@ class RowEncoder:
             located.append((slot.placed, first, last))
         return EncodedExample(ids, learned), located
 
+    def _asked(self, chat: Conversation, answers: list[int]) -> list[int]:
+        """The turns that an evaluation has the model write."""
+        if self.config.eval_turns == "last":
+            return [index for index in answers[-1:] if index]
+        return [index for index in answers if index >= max(chat.answers_from, 1) and chat.turns[index].learn]
+
     def _question(
         self, chat: Conversation, shown: Conversation, answer: int, placed: list[ExpandedMedia], written: str
     ) -> Prompt | None:
@@ -269,7 +276,9 @@ class RowEncoder:
         may_reason = self.template and self.template.reasons and not text.rstrip().endswith(openers)
         reasoning = len(self.tokens.encode([thought])[0]) if thought or may_reason else None
         media = tuple(one.media for one, _, _ in located)
-        return Prompt(np.array(example.ids), media, "", asked, references, openers, reasoning)
+        number = 1 + sum(earlier.role == "assistant" for earlier in turns)
+        calls = references[0].replace(without_reasoning(turn.text, openers).strip(), "", 1) if turn.calls else ""
+        return Prompt(np.array(example.ids), media, "", asked, references, openers, reasoning, number, calls.strip())
 
     def _cut(self, example: EncodedExample, located: Located, findings: RowFindings) -> EncodedExample:
         length = self.config.max_length

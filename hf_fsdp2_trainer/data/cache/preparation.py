@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ...recipe.data_config import DataConfig
+from ...runtime import console
 from ...runtime.errors import UserError
 from ..read import columns as column_names
 from ..read.row_sources import RowSource, from_python
-from ..read.sources import find_sources
+from ..read.sources import find_sources, tags_of
 from ..types import MediaCodec
 from . import entries
 from .builder import CacheBuilder
@@ -27,12 +28,32 @@ class Prepared:
     """Lines for the opening summary."""
     reports: dict[str, list[SourceReport]] = field(default_factory=dict)
     """For each source, under `train` or `eval`."""
+    eval_sets: dict[str, StoredExamples] = field(default_factory=dict)
+    """`eval`, by tag. The sources that have none are one set, under an empty tag."""
 
     @property
     def stop_ids(self) -> list[int]:
         """The tokens that end the learned turns, at which generation has to stop."""
         reports = [report for own in self.reports.values() for report in own]
         return sorted({int(number) for report in reports for number in report.with_prefix("stop:")})
+
+    def warn_of_dropped_calls(self) -> None:
+        """Such a run looks healthy, and learns no tool call."""
+        if lines := [line for own in self.reports.values() for report in own for line in report.dropped_calls()]:
+            what = "tool calls" if any("tool calls in " in line for line in lines) else "what tool calls depend on"
+            console.say(
+                "\n".join(
+                    [
+                        "=" * 79,
+                        f"WARNING: the chat template drops {what}. The model can't learn what is dropped.",
+                        *(f"  {line}" for line in dict.fromkeys(lines)),
+                        "Set model.chat_template to a Jinja file that writes tools, such as Qwen3's chat template, or",
+                        "start from a model whose own template does. `hf-fsdp2 inspect` shows what is learned.",
+                        "=" * 79,
+                    ]
+                ),
+                style="bold red",
+            )
 
     def check_lengths(self, config: DataConfig) -> None:
         """Training takes no example that is longer than a forward pass."""
@@ -105,7 +126,11 @@ def prepare_data(
         train, held = (StoredExamples(parts["train"], Holdout(fraction, seed, side)) for side in (False, True))
     every = [report for own in reports.values() for report in own]
     notes = [line for report in every for line in (*report.notes(config), *report.skipped())]
-    return Prepared(train if need_train else None, held, notes, reports)
+    sets = {} if held is None else {"": held}
+    if "eval" in parts and eval_rows is None and any(tags := tags_of(config.eval, "data.eval")):
+        tagged = list(zip(tags, parts["eval"], strict=True))
+        sets = {tag: StoredExamples([part for its, part in tagged if its == tag]) for tag in tags}
+    return Prepared(train if need_train else None, held, notes, reports, sets)
 
 
 def _in_a_job() -> bool:

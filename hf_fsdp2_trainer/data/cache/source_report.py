@@ -88,6 +88,12 @@ class SourceReport:
             notes.append("to keep the turns in history, name the other columns as instruction and output")
         return [f"{self.name}: {note}." for note in notes]
 
+    def dropped_calls(self) -> list[str]:
+        """What the template leaves out of what a model needs in order to learn to call tools."""
+        parts = ("tool calls", "parallel tool calls", "tool definitions", "tool results")
+        dropped = [what for what in parts if self.tally.facts[f"left out:{what}"]]
+        return [f"{self.name}: {what} in {self._rows(f'left out:{what}')} of {self.tally.rows:,}" for what in dropped]
+
     def skipped(self) -> list[str]:
         if not self.tally.bad:
             return []

@@ -1,9 +1,10 @@
 """Examples on disk, as flat arrays that are appended to while preparing and memory-mapped while training."""
 
 import functools
+import itertools
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,7 @@ class ExampleBlock:
     extras: bytearray = field(default_factory=bytearray)
 
     def add(self, example: EncodedExample, row: int, file: int, position: int, root: Path) -> None:
-        extra = _pack(example, root) if example.media or example.question else b""
+        extra = _pack(example, root) if example.media or example.questions else b""
         ids = np.array(example.ids, ARRAYS["ids"])
         digest = xxhash.xxh3_64(ids.tobytes() + example.learned)
         for media in example.media:
@@ -78,19 +79,18 @@ def _pack(example: EncodedExample, root: Path) -> bytes:
         blobs.extend(source)
         return [len(blobs) - len(source), len(blobs)]
 
-    question = example.question
-    media = max(example.media, question.media if question else (), key=len)  # One starts with the other.
+    media = max((each.media for each in (example, *example.questions)), key=len)  # Each starts with the shorter ones.
     head: dict[str, Any] = {
         "media": [
             [one.kind, one.name, isinstance(one.source, tuple), [source_entry(s) for s in one.files]] for one in media
         ],
         "shown": len(example.media),
     }
-    if question:
+    for question in example.questions:
         ids = question.input_ids.tolist()
         shared = shared_length(ids, example.ids)
-        answer = question.references, question.openers, question.reasoning_tokens
-        head["question"] = [shared, ids[shared:], len(question.media), question.question, *answer]
+        answer = question.references, question.openers, question.reasoning_tokens, question.turn, question.calls
+        head.setdefault("questions", []).append([shared, ids[shared:], len(question.media), question.question, *answer])
     return json.dumps(head).encode() + b"\n" + blobs
 
 
@@ -216,12 +216,20 @@ class StoredExamples:
         labels = np.where(part.learned[tokens], ids, IGNORE)
         return Example(ids, labels, media[: head.get("shown")], where, int(entry["chosen_length"]))
 
-    def prompt(self, index: int) -> Prompt | None:
-        """For evaluation data. None for a row that has no prompt, such as plain text."""
+    def prompts(self, index: int) -> list[Prompt]:
+        """For evaluation data, by `data.eval_turns`. A row such as plain text has none."""
         part, entry = self._find(index)
         head, media, where = part.unpack(entry)
-        if "question" not in head:
-            return None
-        shared, rest, count, question, references, openers, reasoning = head["question"]
-        ids = np.concatenate([part.ids[entry["start"] : entry["start"] + shared], np.array(rest, np.int64)])
-        return Prompt(ids, media[:count], where, question, tuple(references), tuple(openers), reasoning)
+        prompts = []
+        for shared, rest, count, question, references, openers, *more in head.get("questions", ()):
+            ids = np.concatenate([part.ids[entry["start"] : entry["start"] + shared], np.array(rest, np.int64)])
+            prompts.append(Prompt(ids, media[:count], where, question, tuple(references), tuple(openers), *more))
+        return prompts
+
+    def prompt(self, index: int) -> Prompt | None:
+        """The row's last."""
+        return next(reversed(self.prompts(index)), None)
+
+    def first_prompts(self, count: int, without: Container[int] = ()) -> list[Prompt]:
+        rows = (self.prompts(index) for index in range(len(self)) if index not in without)
+        return list(itertools.islice(itertools.chain.from_iterable(rows), count))

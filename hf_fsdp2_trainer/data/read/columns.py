@@ -30,6 +30,7 @@ SYNONYMS = {
 }
 _QUESTIONS = ("prompt", "question", "query", "problem", "instruction", "input")
 _ANSWERS = ("completion", "answer", "answers", "response", "solution", "output", "label", "target")
+_ROW_NUMBERS = ("id", "idx", "index")
 _FALSE = ("false", "0", "0.0")
 # Some data sets say in a "reasoning" column whether, or how hard, the model thought.
 _SWITCHES = ("true", "false", "on", "off", "yes", "no", "0", "1", "none", "low", "medium", "high")
@@ -157,7 +158,7 @@ class Row:
         for name, keys in FORMATS.items():
             if not is_blank(self.get(keys[0])) and (keys[0] != "prompt" or self._is_pair()):
                 return name
-        if self.has_media:
+        if self.has_media or self.fields.keys() - {*BESIDE_CHATS, *_ROW_NUMBERS} == {"question", "answer"}:
             # Visual question answering has no one pair of names, but also nothing else that it could mean.
             question, answer = _first(_QUESTIONS, self.fields), _first(_ANSWERS, self.fields)
             if question and answer:

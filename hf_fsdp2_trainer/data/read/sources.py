@@ -16,7 +16,7 @@ from . import columns as column_names
 from .files import kind_of_file
 from .row_sources import DataFile, DatasetRows, FileRows, RowSource
 
-_KEYS = ("path", "name", "split", "data_files", "data_dir", "revision", "columns", "encoding")
+_KEYS = ("path", "name", "split", "data_files", "data_dir", "revision", "columns", "encoding", "tag")
 _SPLIT_WORDS = {
     "train": ("train", "training"),
     "validation": ("validation", "valid", "val", "dev"),
@@ -29,10 +29,28 @@ def find_sources(value: Any, setting: str, columns: dict[str, str]) -> list[RowS
     specs = list(value) if isinstance(value, (list, tuple)) else [value]
     if not specs:
         raise UserError(f"{setting} is an empty list. Name a file, a folder or a Hub data set.")
-    return [_SourceFinder(_checked(spec, setting), setting, columns).find() for spec in specs]
+    tags_of(specs, setting)
+    return [_SourceFinder(checked_source(spec, setting), setting, columns).find() for spec in specs]
 
 
-def _checked(spec: Any, setting: str) -> dict[str, Any]:
+def tags_of(value: Any, setting: str) -> list[str]:
+    """Each source's tag, or an empty one."""
+    specs = value if isinstance(value, (list, tuple)) else [value]
+    tags = [checked_source(spec, setting).get("tag", "") for spec in specs]
+    for tag in filter(None, tags):
+        if setting != "data.eval":
+            raise UserError(f"{setting}: tag is for the sets in data.eval, which it logs apart. Remove it.")
+        if not re.fullmatch(r"[\w-]{1,64}", tag):
+            raise UserError(f'{setting}: the tag "{tag:.80}" must be up to 64 letters, digits, _ or -.')
+        if tags.count(tag) > 1:
+            raise UserError(
+                f'{setting}: two sets have the tag "{tag}". Give each its own. For one set of several files, use a '
+                "glob, or {path: json, data_files: [a.jsonl, b.jsonl]}."
+            )
+    return tags
+
+
+def checked_source(spec: Any, setting: str) -> dict[str, Any]:
     if isinstance(spec, (str, os.PathLike)):
         spec = {"path": spec}
     if not isinstance(spec, Mapping):

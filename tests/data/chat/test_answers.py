@@ -6,8 +6,8 @@ import pytest
 import transformers
 
 from hf_fsdp2_trainer import cli
-from hf_fsdp2_trainer.commands.evaluate import _scored
 from hf_fsdp2_trainer.data.cache.preparation import prepare_data
+from hf_fsdp2_trainer.data.chat.answer_metrics import AnswerMetrics
 from hf_fsdp2_trainer.data.chat.answers import visible_text
 from hf_fsdp2_trainer.models.generation import room_for, stop_at
 from hf_fsdp2_trainer.recipe.data_config import DataConfig
@@ -36,9 +36,10 @@ def test_a_model_that_writes_its_labels_is_right(name, row):
     prompt, written = examples.prompt(0), [label for label in examples[0].labels.tolist() if label != -100]
     text = visible_text(tokenizer, written[:-1], prompt.openers)
     assert '"city":"Rome"' in prompt.references[0].replace(" ", "") if row is CALLING else prompt.references == ("42",)
-    assert _scored(prompt, text)["exact_match"] and len(written) <= room_for([prompt], tokenizer)
+    score = AnswerMetrics(["exact_match"]).score
+    assert score(prompt, text)["exact_match"] and len(written) <= room_for([prompt], tokenizer)
     for wrong in ("", text.replace("42", "41").replace("Rome", "Oslo"), "<think>42"):
-        assert not _scored(prompt, wrong)["exact_match"]
+        assert not score(prompt, wrong)["exact_match"]
 
 
 def test_room_for_reasoning():

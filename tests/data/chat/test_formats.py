@@ -222,7 +222,7 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("row", "words"),
     [
-        ({"question": "Q", "answer": "A"}, "data.columns.prompt=question data.columns.completion=answer"),
+        ({"question": "Q", "response": "A"}, "data.columns.prompt=question data.columns.completion=response"),
         ({"mesages": [user("Q")]}, "data.columns.messages=mesages"),
         ({"prompt": "Q", "completon": "A"}, "data.columns.completion=completon"),
         ({"prompt": {"0": "Q"}, "completion": {"0": "A"}}, 'orient="records"'),

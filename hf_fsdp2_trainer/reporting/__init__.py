@@ -1,0 +1,1 @@
+"""What is kept and shown of a run: the scored answers of `evaluate`, and the page of `report`. It imports no torch."""
