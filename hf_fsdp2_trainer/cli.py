@@ -4,7 +4,9 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
+from importlib.metadata import version
 from typing import Any
 
 from .runtime import failures, launch, output, signals
@@ -22,22 +24,31 @@ _ON_A_RECIPE = {
 _HARMLESS: dict[str, output.Faults] = {"train": OSError, "evaluate": ()}
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+def _count(text: str, least: int = 1) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
     return int(text)
 
 
 _FLAGS: dict[str, dict[str, Any]] = {
     "fit": {"action": "store_true", "help": "find the fastest settings that fit"},
     "json": {"action": "store_true", "help": "print only JSON on standard output"},
-    "limit": {"type": _count, "metavar": "N", "help": "show N examples"},
+    "limit": {"type": partial(_count, least=0), "metavar": "N", "help": "show N examples, or with 0 the summary alone"},
     "nproc": {"type": _count, "metavar": "N", "help": "ranks to start here (default: the visible GPUs, or 1)"},
 }
 
 
+class _Version(argparse.Action):
+    """It looks only when asked, since a checkout that is not installed has no version."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print(f"{parser.prog} {version('hf-fsdp2-trainer')}")
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hf-fsdp2", description="Fine-tune Hugging Face models on PyTorch FSDP2.")
+    parser.add_argument("--version", action=_Version, nargs=0, default=argparse.SUPPRESS, help="print the version")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     recipes = commands.add_parser("recipes", help="list the bundled recipes, or print one")
     recipes.add_argument("name", nargs="?", metavar="NAME")
@@ -54,6 +65,11 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("out", metavar="OUT", help="the folder to write")
     export.add_argument("--merge", action="store_true", help="fold LoRA into the base weights")
     export.add_argument("--dtype", metavar="D", help="such as bfloat16 (default: the base model's)")
+    report = commands.add_parser("report", help="one HTML page with the curves of one or more runs")
+    report.add_argument("runs", nargs="+", metavar="RUN", help="a run's output folder")
+    report.add_argument("--out", default="report.html", metavar="FILE", help="the page to write (default: %(default)s)")
+    other = commands.add_parser("import", help="print a LLaMA-Factory or Axolotl file as a recipe")
+    other.add_argument("config", metavar="CONFIG", help="their YAML or JSON file")
     return parser
 
 
@@ -65,7 +81,7 @@ def _run(arguments: list[str]) -> int:
     if rest and (name not in _ON_A_RECIPE or any(item.startswith("-") for item in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if name not in _ON_A_RECIPE:
-        return import_module(f".commands.{name}", __package__).run(**options)
+        return import_module(f".commands.{'import_config' if name == 'import' else name}", __package__).run(**options)
 
     from .recipe.loading import load_recipe
 

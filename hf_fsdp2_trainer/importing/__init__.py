@@ -1,0 +1,1 @@
+"""A LLaMA-Factory or Axolotl file, as a recipe."""

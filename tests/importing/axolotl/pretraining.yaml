@@ -1,0 +1,11 @@
+base_model: models/text
+datasets:
+  - path: data/stories/a.jsonl
+    type: completion
+    field: story
+output_dir: outputs/pretraining
+sequence_len: 64
+sample_packing: true
+micro_batch_size: 2
+max_steps: 2
+learning_rate: 1e-4

@@ -1,0 +1,16 @@
+model_name_or_path: models/text
+stage: dpo
+do_train: true
+finetuning_type: lora
+lora_rank: 2
+lora_target: all
+pref_beta: 0.2
+pref_loss: sigmoid
+dataset: pairs
+template: qwen
+cutoff_len: 256
+output_dir: saves/dpo
+per_device_train_batch_size: 1
+gradient_accumulation_steps: 4
+learning_rate: 5.0e-6
+num_train_epochs: 1

@@ -1,0 +1,10 @@
+model_name_or_path: models/text
+stage: pt
+do_train: true
+finetuning_type: full
+dataset: stories
+cutoff_len: 64
+output_dir: saves/pretraining
+per_device_train_batch_size: 2
+max_steps: 2
+pure_bf16: true

@@ -1,0 +1,16 @@
+model_name_or_path: models/text
+quantization_bit: 4
+quantization_method: bnb
+stage: sft
+do_train: true
+finetuning_type: lora
+lora_target: all
+dataset: sums
+template: default
+cutoff_len: 128
+packing: true
+output_dir: saves/qlora
+per_device_train_batch_size: 1
+gradient_accumulation_steps: 2
+optim: paged_adamw_8bit
+max_steps: 2

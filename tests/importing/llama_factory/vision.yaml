@@ -1,0 +1,14 @@
+model_name_or_path: models/vision
+image_max_pixels: 12544
+video_max_pixels: 16384
+stage: sft
+do_train: true
+finetuning_type: full
+freeze_vision_tower: true
+freeze_multi_modal_projector: false
+dataset: pictures
+template: qwen2_vl
+cutoff_len: 256
+output_dir: saves/vision
+per_device_train_batch_size: 2
+num_train_epochs: 1
