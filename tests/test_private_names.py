@@ -33,7 +33,7 @@ PRIVATE = {
     "torch._dynamo.eval_frame.OptimizedModule": "_orig_mod",
     "torch._ops.OpOverload": "_opname",
     "torch.Tensor": "_backward_hooks _base _post_accumulate_grad_hooks _version",
-    "torch.distributed": "_tools",
+    "torch.distributed": "_functional_collectives _tools",
     "torch.distributed.distributed_c10d": "_get_default_store _set_pg_timeout",
     "torch.distributed.fsdp.FSDPModule": "_get_fsdp_state",
     "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState": "_lazy_init",

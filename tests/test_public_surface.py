@@ -29,7 +29,8 @@ FIELDS = {
     "max_length=4096, min_pixels=None, max_pixels=None, video_fps=2, max_frames=32, batch_size=32, "
     "batch_tokens=None, micro_batch_tokens=None, shuffle=True, on_bad_row='stop', cache_dir=None",
     "ShardingConfig": "precision='auto', quantize=None, activation_checkpointing='full', activation_offload=False, "
-    "cpu_offload=False, reshard_after_forward=True, replicas=1, compile=False, blocks=None",
+    "cpu_offload=False, reshard_after_forward=True, replicas=1, compile=False, blocks=None, context_parallel=1, "
+    "mlp_chunk_tokens=None",
 }
 
 

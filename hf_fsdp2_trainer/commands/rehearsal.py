@@ -25,6 +25,7 @@ from ..planning.fakes import fake_cluster
 from ..recipe.loading import Recipe
 from ..runtime import console
 from ..runtime.errors import Failure
+from ..step.attention import check_splittable
 from ..trainer import arguments, preflight
 
 _DECODED_AT_ONCE = 16
@@ -50,9 +51,11 @@ def check_model_and_data(
     recipe: Recipe, args: TrainingArguments, source: Source, codec: MediaCodec | None, prepared: Prepared
 ) -> None:
     preflight.check_config(load_config(source))
-    prepared.check_lengths(recipe.data)
+    prepared.check_lengths(recipe.data.for_group(recipe.sharding.context_parallel))
     preflight.check_data(recipe.data, args, prepared.train, [prepared.eval] if prepared.eval is not None else [])
     if (model := _without_weights(recipe, source)) is not None:
+        if recipe.sharding.context_parallel > 1:
+            check_splittable(model)
         for examples, generations in ((prepared.train, 0), (prepared.eval, recipe.data.eval_generations)):
             if examples:
                 check_examples(model, examples, generations)

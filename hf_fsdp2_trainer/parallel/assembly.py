@@ -44,9 +44,10 @@ def shard_model(model: Any, sharding: ShardingConfig | None = None, *, peft_conf
     """
     if isinstance(model, ModelConfig) and (model.learning_rates or model.chat_template):
         raise UserError("shard_model makes no optimizer and no tokenizer. Leave out learning_rates and chat_template.")
-    if sharding is not None and sharding.activation_offload:
-        raise UserError("sharding.activation_offload needs the trainer's step. Leave it out for shard_model.")
     sharding = sharding or ShardingConfig()
+    if sharding.activation_offload or sharding.context_parallel > 1:
+        key = "activation_offload" if sharding.activation_offload else "context_parallel"
+        raise UserError(f"sharding.{key} needs the trainer's step. Leave it out for shard_model.")
     sharded = assemble(model, sharding, Layout.of(devices.start(), sharding.replicas), peft_config=peft_config)
     sharded.load()
     average_scalars_at_once(sharded.model)

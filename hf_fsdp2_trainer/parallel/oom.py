@@ -10,8 +10,12 @@ from torch.distributed.tensor import DTensor
 
 from ..recipe.data_config import DataConfig
 from ..recipe.sharding_config import ShardingConfig
+from ..runtime import ranks
 from ..runtime.console import size
 from ..runtime.errors import Failure
+from .context import divisors
+
+_CHUNK_TOKENS = 4096
 
 
 class OutOfMemory(Failure, torch.OutOfMemoryError):
@@ -56,7 +60,7 @@ def explain(
         lines += [f"  {kind:<32}{size(count):>10}" for kind, count in held.items()]
     lines.append("Settings to try, in this order:")
     remedies = _remedies(sharding, data, model, optimizer, running=not loading)
-    lines += [f"  {setting:<42}{effect}" for setting, effect in remedies]
+    lines += [f"  {setting:<40}  {effect}" for setting, effect in remedies]
     lines.append("`hf-fsdp2 plan RECIPE hardware.gpus=N hardware.memory=SIZE --fit` picks among them, with no GPU.")
     return "\n".join(lines)
 
@@ -89,13 +93,25 @@ def _remedies(
     can_pack = lora and not any(getattr(adapter, "use_dora", False) for adapter in adapters)
     eight_bit = getattr(optimizer, "eight_bit", False)
     long = data.max_length if data else 0
+    group = sharding.context_parallel
+    needed = -(-long // group)
+    tokens = (data.micro_batch_tokens or needed) if data else 0
+    larger = next((size for size in divisors(ranks.world_size()) if size > group), 0) if tokens > _CHUNK_TOKENS else 0
+    whole_mlp = tokens > _CHUNK_TOKENS and not sharding.mlp_chunk_tokens
+    fewer = (
+        f" data.micro_batch_tokens={-(-tokens * group // larger)}"
+        if larger and data and data.micro_batch_tokens
+        else ""
+    )
     changes = "changes the numbers: "
     kept_gathered, kept_inside = not sharding.reshard_after_forward, sharding.activation_checkpointing != "full"
     on_device = not sharding.activation_offload
     remedies = [
         (running and kept_gathered, "sharding.reshard_after_forward=true", "frees each block after use"),
         (running and kept_inside, "sharding.activation_checkpointing=full", "keeps only each block's input"),
-        (data and data.token_budget > long, f"data.micro_batch_tokens={long}", "fewer tokens at a time"),
+        (tokens > needed, f"data.micro_batch_tokens={needed}", "fewer tokens at a time"),
+        (whole_mlp, f"sharding.mlp_chunk_tokens={_CHUNK_TOKENS}", "fewer tokens at a time in each MLP"),
+        (larger, f"sharding.context_parallel={larger}{fewer}", "spreads an example over more ranks"),
         (running and not data, "a smaller per_device_train_batch_size", "with more gradient_accumulation_steps"),
         (sharding.replicas > 1, "sharding.replicas=1", "shards over all ranks"),
         (running and on_device, "sharding.activation_offload=true", "activations wait on the host"),
@@ -106,6 +122,6 @@ def _remedies(
         (not lora, "lora.r=16", "trains adapters, and freezes the weights"),
         (can_pack and not sharding.quantize, "sharding.quantize=nf4", changes + "4-bit frozen weights"),
         (long > 1, f"data.max_length={long // 2}", "cuts long examples"),
-        (True, "more GPUs", "smaller shards, but the same activations on each"),
+        (True, "more GPUs", "smaller shards, and room for larger context groups"),
     ]
     return [(setting, effect) for applies, setting, effect in remedies if applies]

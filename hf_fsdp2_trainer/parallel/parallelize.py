@@ -11,6 +11,7 @@ from .blocks import Stack, find_stacks
 from .compilation import apply_compile
 from .fsdp import Compute, apply_autocast, apply_fsdp
 from .layout import Layout
+from .mlp_chunks import apply_mlp_chunks
 
 
 def parallelize(
@@ -25,6 +26,8 @@ def parallelize(
     """Change a model that is still on the meta device. Each step goes round those before it."""
     stacks = find_stacks(model, sharding.blocks)
     blocks = [block for stack in stacks for block in stack]
+    if sharding.mlp_chunk_tokens:
+        apply_mlp_chunks(model, blocks, sharding.mlp_chunk_tokens)
     if sharding.activation_checkpointing != "none":
         apply_activation_checkpointing(blocks, sharding.activation_checkpointing)
     # After checkpointing, so that the compiler sees what is computed again.

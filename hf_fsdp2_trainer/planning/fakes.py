@@ -18,11 +18,12 @@ _MOST_REAL = 2**22  # elements in a new tensor
 
 
 @contextmanager
-def fake_cluster(ranks: int, replicas: int) -> Iterator[Layout]:
+def fake_cluster(ranks: int, replicas: int, context_parallel: int = 1) -> Iterator[Layout]:
     """Be rank 0, which has the largest shards, and make fake tensors."""
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     try:
-        layout = Layout.of(torch.device("cpu"), replicas)  # its mesh is kept, and must hold real numbers
+        # Its mesh is kept, and must hold real numbers.
+        layout = Layout.of(torch.device("cpu"), replicas, context_parallel)
         with FakeTensorMode(allow_non_fake_inputs=True) as mode, _RealIntegers(mode):
             yield layout
     finally:

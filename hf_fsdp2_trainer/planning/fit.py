@@ -8,19 +8,21 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, pairwise, takewhile
 from typing import Any
 
 from ..optim.choice import ADAMW, EIGHT_BIT
+from ..parallel.context import divisors
 from ..runtime.errors import UserError
 from .job import Overrides
-from .planner import PROCESS_BYTES, Plan
+from .planner import FRAGMENTATION, PROCESS_BYTES, Plan
 from .speed import Batch
-from .timeline import GRADIENTS, OPTIMIZER, WEIGHTS
+from .timeline import ACTIVATIONS, GRADIENTS, OPTIMIZER, WEIGHTS, peak
 
 _CHECKPOINTING, _OFFLOAD = "sharding.activation_checkpointing", "sharding.activation_offload"
 _TOKENS, _RESHARD = "data.micro_batch_tokens", "sharding.reshard_after_forward"
 _REPLICAS, _CPU, _GPUS = "sharding.replicas", "sharding.cpu_offload", "hardware.gpus"
+_CONTEXT, _CHUNK = "sharding.context_parallel", "sharding.mlp_chunk_tokens"
 
 CHANGES_NUMBERS = {
     "training.optim": "8-bit optimizer states",
@@ -28,12 +30,14 @@ CHANGES_NUMBERS = {
     "sharding.quantize": "4-bit frozen weights",
 }
 MOST_GPUS = 1024
+_CHUNKS, _LEAST_CHUNK = 8, 512  # with so many chunks, the peak is no longer in the MLP
 _WORTH_IT = 0.97  # a setting is changed for speed only if the step then takes under this share of the time
 
 
 class Search:
     def __init__(self, plan: Plan) -> None:
-        self.job = plan.job
+        self.job, self._model = plan.job, plan.trace
+        self._heads = getattr(self.job.config.get_text_config(), "num_attention_heads", 1)
         self._tried: dict[frozenset[Any], Plan] = {frozenset(): plan}
 
     def _try(self, settings: Overrides) -> Plan:
@@ -76,7 +80,10 @@ class Search:
         low, high = 0, 0
         while not can_fit(counts[high]):
             low, high = high + 1, min(2 * high + 1, len(counts) - 1)
-        return self.best(counts[bisect_left(counts, True, low, high, key=can_fit)])
+        found = counts[bisect_left(counts, True, low, high, key=can_fit)]
+        # A count that divides the heads may fit where a larger one does not.
+        even = [count for count in reversed(counts) if count < found and self._heads % count == 0]
+        return self.best(min([found, *takewhile(can_fit, even)]))
 
     def _lossy(self) -> Iterator[dict[str, Any]]:
         """Each on top of the ones before. None changes which weights are trained."""
@@ -102,27 +109,67 @@ class Search:
             return False
         return True
 
-    def _leanest(self, storage: dict[str, Any]) -> Plan:
-        """Activations are offloaded, unless it is only the host that then has no room."""
-        data = self.job.data
-        shorter = {_TOKENS: data.max_length} if data.token_budget > data.max_length else {}
-        lean = self._try({**storage, _REPLICAS: 1, _RESHARD: True, _CHECKPOINTING: "full", _OFFLOAD: True, **shorter})
+    def _group_sizes(self, gpus: int) -> list[int]:
+        """From the job's own up: those that give every rank a like share of the heads, and all ranks together."""
+        own, heads = math.gcd(self.job.sharding.context_parallel, gpus), self._heads
+        even = [size for size in divisors(gpus) if size > own and (heads % size == 0 or size % heads == 0)]
+        return sorted({own, *even, gpus}) if self._model.splittable else [own]
+
+    def _lean(self, storage: Overrides, group: int, *, chunked: bool) -> Plan:
+        """With room for one example. Activations are offloaded, unless it is only the host that then has no room."""
+        tokens = math.ceil(self.job.longest / group)
+        settings = {**storage, _REPLICAS: 1, _RESHARD: True, _CHECKPOINTING: "full", _OFFLOAD: True, _CONTEXT: group}
+        if self.job.data.micro_batch_tokens:
+            settings[_TOKENS] = tokens
+        chunk = max(_LEAST_CHUNK, 2 ** (tokens // _CHUNKS).bit_length() // 2)
+        if chunked and self._model.chunkable and chunk < (self.job.sharding.mlp_chunk_tokens or tokens):
+            settings[_CHUNK] = chunk
+        lean = self._try(settings)
         if lean.fits_host or lean.spare_bytes < 0:
             return lean
         return self._try(lean.overrides | {_OFFLOAD: False})
+
+    def _leanest(self, storage: Overrides) -> Plan:
+        """If this does not fit, nothing does that keeps weights, gradients and states so."""
+        own, *larger = self._group_sizes(storage.get(_GPUS, self.job.hardware.gpus))
+        lean = self._lean(storage, own, chunked=False)
+        # Only the activations are left to shrink, and with them the reserve.
+        activations, on_host = lean.breakdown[ACTIVATIONS], peak(lean.trace.spans, on_host=True)[ACTIVATIONS]
+        floor = lean.node_bytes - on_host * lean.job.hardware.ranks_per_node
+        if (1 + FRAGMENTATION) * activations < -lean.spare_bytes or floor > (
+            lean.job.hardware.host_memory_bytes or floor
+        ):
+            return lean
+        even = max([own, *(size for size in larger if self._heads % size == 0)])
+        for group in (even, max([own, *larger])):
+            lean = lean if lean.fits else self._lean(storage, group, chunked=True)
+        return lean
+
+    def _plainest(self, storage: Overrides, lean: Plan) -> Plan:
+        """Smaller groups, a whole MLP and no activation offload, each as far as it still fits."""
+        sizes = self._group_sizes(lean.job.hardware.gpus)
+        for group in [size for size in reversed(sizes) if size < lean.job.sharding.context_parallel]:
+            smaller = self._lean(storage, group, chunked=True)
+            if not smaller.fits or lean.speed().step_seconds < _WORTH_IT * smaller.speed().step_seconds:
+                break
+            lean = smaller
+        for setting in ({_CHUNK: self.job.sharding.mlp_chunk_tokens}, {_OFFLOAD: False}):
+            plainer = self._try(lean.overrides | setting)
+            lean = plainer if plainer.fits else lean
+        return lean
 
     def _fastest(self, storage: dict[str, Any]) -> Plan | None:
         lean = self._leanest(storage)
         if not lean.fits:
             return None
         # From the job's own settings, where they fit, so that as few as possible change.
-        divides = storage.get(_GPUS, self.job.hardware.gpus) % self.job.sharding.replicas == 0
-        best = self._try(storage) if divides else None
+        gpus, sharding = lean.job.hardware.gpus, self.job.sharding
+        best = self._try(storage) if gpus % math.lcm(sharding.replicas, sharding.context_parallel) == 0 else None
         if best is None or not best.fits:
-            plain = self._try(lean.overrides | {_OFFLOAD: False})
-            best = plain if plain.fits else lean
+            best = self._plainest(storage, lean)
         # With larger micro-batches a step may no longer wait, and then gains from less checkpointing after all.
-        for options in (self._activation_options, self._token_options, self._activation_options, self._traffic_options):
+        stages = (self._activation_options, self._token_options, self._activation_options, self._traffic_options)
+        for options in (self._group_options, *stages):
             start = best
             for option in options(start):
                 other = self._try(start.overrides | option)
@@ -132,6 +179,15 @@ class Search:
                     best = other
         return best
 
+    def _group_options(self, plan: Plan) -> list[dict[str, Any]]:
+        """Where a step has fewer examples than there are groups, larger groups put the idle GPUs to work."""
+        job, examples = plan.job, plan.job.data.batch_size or math.inf
+        sizes = [size for size in self._group_sizes(job.hardware.gpus) if size >= job.sharding.context_parallel]
+        wanted = [size for smaller, size in pairwise(sizes) if examples < job.hardware.gpus // smaller]
+        return [
+            {_CONTEXT: size, _TOKENS: job.data.micro_batch_tokens and -(-job.longest // size)} for size in wanted[-1:]
+        ]
+
     @staticmethod
     def _activation_options(plan: Plan) -> list[dict[str, Any]]:
         """Each needs more memory than the one before."""
@@ -140,8 +196,8 @@ class Search:
     @staticmethod
     def _token_options(plan: Plan) -> list[dict[str, Any]]:
         """Fewer passes gather the weights less often. Each needs more memory than the one before."""
-        data, batch = plan.job.data, plan.batch
-        if data.token_budget < data.max_length:  # the user's word on how long the examples are
+        job, batch = plan.job, plan.batch
+        if job.budget < job.data.max_length:  # the user's word on how long the examples are
             return []
 
         def seconds(times: int) -> float:
@@ -152,7 +208,7 @@ class Search:
         options, times = [], 1
         while seconds(batch.passes) < _WORTH_IT * seconds(times):
             times *= 2
-            options.append({_TOKENS: data.token_budget * times})
+            options.append({_TOKENS: job.budget // job.sharding.context_parallel * times})
         return options
 
     @staticmethod

@@ -40,9 +40,14 @@ class Job(Recipe):
         return self.lora is not None or self.source.adapter is not None
 
     @property
+    def budget(self) -> int:
+        """Tokens in one micro-batch, over all ranks that share it."""
+        return self.data.for_group(self.sharding.context_parallel).token_budget
+
+    @property
     def longest(self) -> int:
         """Tokens in one example. Training refuses one that is longer than a micro-batch."""
-        return min(self.data.max_length, self.data.token_budget)
+        return min(self.data.max_length, self.budget)
 
     def value(self, key: str) -> Any:
         section, name = key.split(".")

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
+from .timeline import ALL_TO_ALL
+
 _VARLEN, _VARLEN_BACKWARD = "_varlen_attn", "_varlen_attn_backward"
 _SDPA = "_scaled_dot_product_flash_attention_for_cpu"
 _SDPA_BACKWARD = f"{_SDPA}_backward"
@@ -14,6 +16,7 @@ COLLECTIVES = {
     "_allgather_base_": ("all_gather", 0, 2),
     "_reduce_scatter_base_": ("reduce_scatter", 1, 2),
     "allreduce_": ("all_reduce", 0, 1),
+    "alltoall_base_": (ALL_TO_ALL, 1, 2),
 }
 
 
@@ -25,8 +28,10 @@ def matmul_flops(func: Any, args: Any, kwargs: Any, result: Any) -> float:
 def attention_flops(name: str, args: Any, kwargs: Any) -> float:
     """Two products forward and five backward, and half of that where the mask is causal."""
     if name in (_VARLEN, _VARLEN_BACKWARD):
-        query, bounds = (args[0], args[3]) if name == _VARLEN else (args[1], args[6])
-        pairs, causal = sum(length**2 for length in bounds.diff().tolist()) * query.shape[1], True
+        query, bounds, window = (args[0], args[3], args[9]) if name == _VARLEN else (args[1], args[6], args[13])
+        lengths = bounds.diff().tolist()
+        unseen = sum(max(0, length - window[0] - 1) ** 2 for length in lengths) if window[0] >= 0 else 0
+        pairs, causal = (sum(length**2 for length in lengths) - unseen) * query.shape[1], True
     elif name in (_SDPA, _SDPA_BACKWARD):
         query, key, flag = (args[0], args[1], 4) if name == _SDPA else (args[1], args[2], 7)
         pairs = query.shape[:-1].numel() * key.shape[-2]

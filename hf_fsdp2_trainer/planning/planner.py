@@ -9,7 +9,7 @@ from typing import Any
 from ..runtime.gpus import GPUS, Gpu
 from .job import Job
 from .speed import Batch, Speed, estimate
-from .timeline import peak
+from .timeline import ALL_TO_ALL, peak
 from .trace import Trace, trace
 
 GIB = 2**30
@@ -85,9 +85,9 @@ class Plan:
     @property
     def batch(self) -> Batch:
         """With no data to look at, a `batch_size` counts the longest examples."""
-        data, gpus = self.job.data, self.job.hardware.gpus
+        data, groups = self.job.data, self.job.hardware.gpus // self.job.sharding.context_parallel
         count, length = (data.batch_size, self.job.longest) if data.batch_size else (data.batch_tokens or 0, 1)
-        fullest = math.ceil(count / gpus) * length
+        fullest = math.ceil(count / groups) * length
         passes = math.ceil(fullest / self.trace.tokens)
         return Batch(count * length, passes, fullest / passes / self.trace.tokens)
 
@@ -98,9 +98,11 @@ class Plan:
         batch = self.batch
         for span in self.trace.spans:
             for transfer, count in span.work.sent.items():
-                sent[transfer.name] += int(count * batch.runs(span))
+                sent[transfer.name] += int(
+                    count * batch.runs(span) * (batch.fill if transfer.name == ALL_TO_ALL else 1)
+                )
             sent["host"] += int(span.work.link_bytes * batch.runs(span))
-        return {name: sent[name] for name in ("all_gather", "reduce_scatter", "all_reduce", "host")}
+        return {name: sent[name] for name in ("all_gather", "reduce_scatter", "all_reduce", ALL_TO_ALL, "host")}
 
     def speed(self, gpu: Gpu | None = None, batch: Batch | None = None) -> Speed:
         """On the job's GPU. Settings for a job that names none are ranked on an H100."""

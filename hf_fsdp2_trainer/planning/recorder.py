@@ -214,5 +214,8 @@ class Recorder(TorchDispatchMode):
             laps = 2 if kind == "all_reduce" else 1
             work.sent[transfer] += whole * (count - 1) // count * laps
             work.hops += (count - 1) * laps
-            if not self.gpu and kind != "all_reduce":  # gloo runs the others on a copy of the whole buffer
+            if not self.gpu and kind in (
+                "all_gather",
+                "reduce_scatter",
+            ):  # gloo runs these on a copy of the whole buffer
                 self._borrow(GATHERED, whole)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..recipe.hardware_config import Hardware
 from ..runtime.gpus import Gpu
-from .timeline import Span, Transfer
+from .timeline import ALL_TO_ALL, Span, Transfer
 
 HOP_SECONDS = 5e-6
 """For one rank to pass a piece on to the next, in a ring."""
@@ -39,7 +39,10 @@ class Speed:
 
 
 def estimate(spans: list[Span], batch: Batch, hardware: Hardware, gpu: Gpu, *, compiled: bool) -> Speed:
-    """Within a block, transfers run beside the arithmetic, and the slowest of them sets the pace."""
+    """Within a block, transfers run beside the arithmetic, and the slowest of them sets the pace.
+
+    Attention's exchanges do not: the block waits for each.
+    """
     total = busy = 0.0
     for span in spans:
         work = span.work
@@ -50,11 +53,13 @@ def estimate(spans: list[Span], batch: Batch, hardware: Hardware, gpu: Gpu, *, c
             + work.attention_flops / (gpu.flops * gpu.attention_share)
             + work.memory_bytes * (COMPILED_SHARE if compiled and span.in_block else 1) / memory_rate
         )
-        sending = work.hops * HOP_SECONDS + sum(sent / _rate(each, hardware, gpu) for each, sent in work.sent.items())
+        seconds = {each: sent / _rate(each, hardware, gpu) for each, sent in work.sent.items()}
+        exchanging = batch.fill * sum(taken for each, taken in seconds.items() if each.name == ALL_TO_ALL)
+        sending = work.hops * HOP_SECONDS + sum(taken for each, taken in seconds.items() if each.name != ALL_TO_ALL)
         copying = work.link_bytes / (gpu.host_rate * gpu.transfer_share)
         # While the host adds gradients or steps the optimizer, it launches no kernel.
         on_host = work.host_bytes * hardware.ranks_per_node / HOST_MEMORY_RATE
-        total += batch.runs(span) * (max(computing, sending, copying) + on_host)
+        total += batch.runs(span) * (max(computing + exchanging, sending, copying) + on_host)
         busy += batch.runs(span) * computing
     return Speed(total, batch.tokens / total, 1 - busy / total)
 
@@ -64,5 +69,7 @@ def _rate(transfer: Transfer, hardware: Hardware, gpu: Gpu) -> float:
     rate = gpu.link_rate
     if (transfer.ranks - 1) * transfer.stride >= hardware.gpus_per_node:
         neighbours = max(1, hardware.gpus_per_node // transfer.stride)
-        rate = min(rate, neighbours * (hardware.network or gpu.network) * 1e9 / 8)
+        # An all-to-all has no ring: each rank sends its own rows to the other nodes.
+        gain = (transfer.ranks - 1) / (transfer.ranks - neighbours) if transfer.name == ALL_TO_ALL else neighbours
+        rate = min(rate, gain * (hardware.network or gpu.network) * 1e9 / 8)
     return rate * gpu.transfer_share

@@ -7,6 +7,7 @@ from typing import NamedTuple
 WEIGHTS, GRADIENTS, OPTIMIZER = "weights", "gradients", "optimizer"
 GATHERED, ACTIVATIONS = "gathered_blocks", "activations"
 KINDS = (WEIGHTS, GRADIENTS, OPTIMIZER, GATHERED, ACTIVATIONS)
+ALL_TO_ALL = "all_to_all"
 
 
 @dataclass(eq=False)

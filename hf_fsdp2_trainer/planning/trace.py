@@ -18,9 +18,11 @@ from ..models.families import worst_case
 from ..optim.adamw import DEVICE_PIECE
 from ..parallel import gradients
 from ..parallel.assembly import assemble
+from ..parallel.mlp_chunks import why_not_chunkable
 from ..parallel.sharded_model import ShardedModel
 from ..runtime.errors import Failure, UserError
 from ..step.objective import CrossEntropy
+from ..step.pieces import Cutter
 from ..step.runner import StepRunner
 from ..weights.load import assign
 from ..weights.shards import model_tensors
@@ -38,8 +40,12 @@ class Trace:
     trainable_parameters: int
     checkpoint_bytes: int
     tokens: int
-    """In each micro-batch."""
+    """In each micro-batch, over all ranks that share it."""
     with_images: bool
+    splittable: bool
+    """Whether the model takes `context_parallel`."""
+    chunkable: bool
+    """Whether it takes `mlp_chunk_tokens`."""
 
 
 def trace(job: Job, *, gpu: bool = True, whole: bool = False) -> Trace:
@@ -54,7 +60,7 @@ def trace(job: Job, *, gpu: bool = True, whole: bool = False) -> Trace:
     adapters, source = job.peft_config(), job.source
     try:
         config, repeats = (job.config, {}) if whole else shrink(job)
-        with fake_cluster(job.hardware.gpus, sharding.replicas) as layout:
+        with fake_cluster(job.hardware.gpus, sharding.replicas, sharding.context_parallel) as layout:
             sharded = assemble(
                 config, sharding, layout, peft_config=adapters, packed=True, freeze=job.model.freeze, source=source
             )
@@ -80,7 +86,7 @@ def _record(job: Job, sharded: ShardedModel, repeats: dict[str, int], gpu: bool)
     copies |= {weight: count for block, count in stand_ins.items() for weight in block.parameters()}
     trained = [weight for weight in copies if weight.requires_grad]
     runner = StepRunner(sharded, CrossEntropy(), flash=gpu)
-    batch = _heaviest_batch(job, packed=not runner.why_not_packed)
+    batch = Cutter.of(sharded).piece(_heaviest_batch(job, packed=not runner.why_not_packed))
     optimizer = _optimizer(job, sharded, trained, gpu)
 
     head = getattr(runner.head.module, "weight", None)
@@ -122,6 +128,8 @@ def _record(job: Job, sharded: ShardedModel, repeats: dict[str, int], gpu: bool)
         ),
         tokens=tokens,
         with_images="pixel_values" in batch.inputs,
+        splittable=not runner.why_not_packed,
+        chunkable=not why_not_chunkable(model, sharded.language_blocks),
     )
 
 
@@ -132,11 +140,11 @@ def _count(copies: dict[Any, int], weights: Iterable[Any]) -> int:
 def _heaviest_batch(job: Job, *, packed: bool) -> MicroBatch:
     """The token budget, filled with the longest examples. All tokens are labels, and all may be images."""
     longest = job.longest
-    total = job.data.token_budget if packed else longest
+    total = job.budget if packed else longest
     total = min(total, (job.data.batch_size or total) * longest)
     lengths = [min(longest, total - start) for start in range(0, total, longest)]
     zeros = [np.zeros(length, dtype=np.int64) for length in lengths]
-    media = worst_case(job.config, job.data, total) or {}
+    media = worst_case(job.config, job.data, total, job.sharding.context_parallel) or {}
     media.pop("labels", None)
     batch = join([Example(ids, ids, (), "") for ids in zeros], media)
     return replace(batch, prefixes=SharedPrefixes.of_nothing(total)) if job.sharding.compile and packed else batch

@@ -11,11 +11,7 @@ from .job import Overrides
 from .planner import Plan
 from .timeline import ACTIVATIONS, GATHERED, GRADIENTS, OPTIMIZER, WEIGHTS
 
-_CAUSES = {
-    **dict.fromkeys((WEIGHTS, GRADIENTS, OPTIMIZER), "More GPUs make them smaller."),
-    GATHERED: "Each GPU gathers whole blocks, so more GPUs will not help.",
-    ACTIVATIONS: "Each GPU holds those of its own micro-batch, so more GPUs will not help.",
-}
+_SHARDS = (WEIGHTS, GRADIENTS, OPTIMIZER)
 
 
 def as_json(plan: Plan) -> dict[str, Any]:
@@ -50,6 +46,8 @@ def describe(plan: Plan) -> str:
     job, trace, hardware = plan.job, plan.trace, plan.job.hardware
     replicas, batch = job.sharding.replicas, plan.batch
     mesh = f" as {replicas} replicas of {hardware.gpus // replicas}" if replicas > 1 else ""
+    group = job.sharding.context_parallel
+    shared = f", each spread over {group:,} GPUs" if group > 1 else ""
     images = ", filled with images" if trace.with_images else ""
     rows = {kind.replace("_", " "): held for kind, held in plan.breakdown.items()}
     rows |= {"peak": plan.peak_bytes, "reserve": plan.reserve_bytes, "memory": hardware.memory_bytes}
@@ -70,7 +68,8 @@ def describe(plan: Plan) -> str:
     return "\n".join(
         [
             f"{job.model.name}: {trace.parameters:,} parameters, {trace.trainable_parameters:,} trained",
-            f"Simulated on {count(hardware.gpus, 'GPU')}{mesh}, with micro-batches of {trace.tokens:,} tokens{images}.",
+            f"Simulated on {count(hardware.gpus, 'GPU')}{mesh}, with micro-batches of {trace.tokens:,} tokens"
+            f"{images}{shared}.",
             "",
             "One GPU at its fullest:",
             *(f"  {name:<16}{size(held):>10}{notes.get(name, '')}" for name, held in rows.items()),
@@ -101,7 +100,7 @@ def verdict(plan: Plan) -> str:
         name = "optimizer states" if kind == OPTIMIZER else kind.replace("_", " ")
         return (
             f"It does not fit: each GPU is {size(-plan.spare_bytes)} short. The largest part is {name}, "
-            f"{size(plan.breakdown[kind])}. {_CAUSES[kind]}"
+            f"{size(plan.breakdown[kind])}. {_cause(plan, kind)}"
         )
     if not plan.fits_host:
         needed, has = size(plan.node_bytes), plan.job.hardware.host_memory
@@ -109,6 +108,18 @@ def verdict(plan: Plan) -> str:
     waits = not plan.saves_in_background
     note = " The host has no room for a background save, so training waits for each save." if waits else ""
     return f"It fits, with {size(plan.spare_bytes)} to spare on each GPU.{note}"
+
+
+def _cause(plan: Plan, kind: str) -> str:
+    """Only `--fit` has tried enough to say that no number of GPUs helps."""
+    if kind in _SHARDS:
+        return "More GPUs make them smaller."
+    cause = "Each GPU gathers whole blocks." if kind == GATHERED else "Each GPU holds those of its own tokens."
+    if kind == ACTIVATIONS and plan.trace.splittable:
+        cause += " sharding.context_parallel spreads a micro-batch's tokens over more GPUs."
+    if (shards := sum(plan.breakdown[each] for each in _SHARDS)) > -plan.spare_bytes:
+        cause += f" More GPUs would shrink the weights, gradients and optimizer states, which take {size(shards)}."
+    return cause
 
 
 def spelled(overrides: Overrides) -> list[str]:

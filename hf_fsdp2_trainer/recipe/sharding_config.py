@@ -30,3 +30,7 @@ class ShardingConfig:
     """`torch.compile`, block by block."""
     blocks: list[str] | None = None
     """Class names to shard by. None finds them."""
+    context_parallel: Count = 1
+    """Ranks that share the tokens of one micro-batch, so that an example need not fit one of them."""
+    mlp_chunk_tokens: Count | None = None
+    """Run a block's MLP on this many tokens at a time, forward and backward."""

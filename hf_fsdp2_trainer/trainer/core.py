@@ -109,12 +109,17 @@ class FSDP2Trainer(transformers.Trainer):
         if packed:
             metrics = compute_metrics or preprocess_logits_for_metrics
             check_packable(own_loss=self._has_own_loss(), collator=data_collator, metrics=metrics)
+        elif sharding.context_parallel > 1:
+            raise UserError(
+                "sharding.context_parallel cuts rows that are packed here, and can't cut the batches of your own "
+                "dataset and collator.\nPass raw rows and data=DataConfig(), or set it to 1."
+            )
 
         # 2. Join them, and see that they were started alike.
         device = devices.start(args.device.type, args.ddp_timeout)
         self._configs = {"model": arguments.model_section(model), "data": data, "sharding": sharding}
         rank_check.compare_settings(self._configs | {"training": args}, peft_config, save_every_minutes)
-        self._layout = Layout.of(device, sharding.replicas)
+        self._layout = Layout.of(device, sharding.replicas, sharding.context_parallel)
         arguments.agree_on_output_dir(args)
         self._checkpointer = Checkpointer(args, self._layout, save_every_minutes)
         self._factory = ModelFactory(sharding, stock_compute, self._layout, peft_config, packed)
@@ -130,6 +135,7 @@ class FSDP2Trainer(transformers.Trainer):
         self._data = data
         if data is not None:
             rank_check.compare_rows(train_dataset=train_dataset, eval_dataset=eval_dataset)
+            data = data.for_group(sharding.context_parallel)
             examples = PackedData(data, args, model, source, processing_class, train_dataset, eval_dataset)
             train_dataset, eval_dataset, processing_class = examples.train, examples.eval, examples.processor
             self._feed = PackedFeed(examples, self._objective, self._meter)

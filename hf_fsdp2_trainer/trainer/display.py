@@ -27,6 +27,7 @@ def describe_model(sharded: ShardedModel) -> None:
     config = sharded.sharding
     precision = "the model's own" if config.precision == "auto" else config.precision
     options = [key for key in ("quantize", "cpu_offload", "activation_offload", "compile") if getattr(config, key)]
+    options += [f"mlp_chunk_tokens {config.mlp_chunk_tokens}"] * bool(config.mlp_chunk_tokens)
     _row("model", f"{name}: {total:,} parameters, {trainable:,} trainable ({trainable / total:.2%})")
     blocks, layout = sum(map(len, sharded.stacks)), sharded.layout
     _row("sharding", f"{blocks} blocks, mesh {layout} ({devices.device_name(layout.device)})")
@@ -46,7 +47,7 @@ def describe_data(steps: Steps, count: int, notes: list[str], runner: StepRunner
         console.say("The loss is taken from whole logits, not in chunks: this model changes them after its head.")
     if busy < _LEAST_BUSY:
         console.warn(
-            f"the batch keeps {steps.data_size} ranks only {busy:.0%} busy. "
+            f"the batch keeps {runner.sharded.layout.world_size} ranks only {busy:.0%} busy. "
             "Raise data.batch_size (or data.batch_tokens), or use fewer ranks."
         )
 

@@ -25,6 +25,7 @@ from ..runtime import ranks
 from ..runtime.errors import UserError
 from ..step.costs import costs_of
 from ..step.objective import Objective
+from ..step.pieces import Cutter
 from ..step.runner import StepRunner
 from .display import describe_data, show_answers
 from .feed import Feed, Stock, loader_options
@@ -67,9 +68,13 @@ class PackedFeed(Feed):
         layout = self._layout
         return Steps(examples, schedule, self._costs, budget, self.data.codec, layout.data_rank, layout.data_size)
 
+    def _loader(self, steps: Steps, args: TrainingArguments, **options: Any) -> StepLoader:
+        options = loader_options(args, self._layout.data_rank) | options
+        return StepLoader(steps, collate_fn=Cutter.of(self.runner.sharded), **options)
+
     def train_loader(self, stock: Stock, args: TrainingArguments) -> StepLoader:
         self._train_steps = self._steps(self.data.training_examples(), self.data.schedule(args))
-        return StepLoader(self._train_steps, **loader_options(args, self._layout.data_rank))
+        return self._loader(self._train_steps, args)
 
     def eval_loader(self, stock: Stock, rows: Any, args: TrainingArguments) -> StepLoader:
         if rows is None:
@@ -78,8 +83,7 @@ class PackedFeed(Feed):
         check_examples(self._model, examples, self._config.eval_generations)
         room = 0.9 * _EVALUATION_PASSES * self._config.token_budget * self._layout.data_size
         size = max(self._layout.data_size, int(room / examples.lengths.mean()))
-        options = loader_options(args, self._layout.data_rank) | {"persistent_workers": False}
-        return StepLoader(self._steps(examples, Schedule(len(examples), size, None)), **options)
+        return self._loader(self._steps(examples, Schedule(len(examples), size, None)), args, persistent_workers=False)
 
     def batch_size(self, stock: Stock) -> int:
         return self.data.batch_size
@@ -89,7 +93,7 @@ class PackedFeed(Feed):
 
     def train(self, stock: Stock, batch: Step, args: TrainingArguments, done: int, optimizer: Any) -> Tensor:
         # So a resumed run has no random state to restore, on any number of ranks.
-        key = [args.seed % 2**32, done, self._layout.data_rank]
+        key = [args.seed % 2**32, done, self._layout.token_rank]
         set_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
         self._step = step = self._without_bad_rows(batch, self.data.training_examples())
         self._switch("train", optimizer)
@@ -98,7 +102,8 @@ class PackedFeed(Feed):
         shared = sum(
             len(each.prefixes.spread) - len(each.prefixes.kept) for each in step.micro_batches if each.prefixes
         )
-        self._meter.count_step(step, self.flops_of(step), shared * self._costs.flops, metrics)
+        spared = shared * self._costs.flops / self._layout.context.size
+        self._meter.count_step(step, self.flops_of(step), spared, metrics)
         if args.torch_empty_cache_steps and not done % args.torch_empty_cache_steps:
             clear_device_cache()
         return loss
@@ -127,7 +132,13 @@ class PackedFeed(Feed):
         """Tell all ranks of the examples that one of them could not decode."""
         if self.data.codec is None or not ranks.largest([len(step.bad)])[0]:
             return step
-        bad = {index: why for theirs in ranks.gather(step.bad) for index, why in theirs.items()}
+        found = ranks.gather(step.bad)
+        bad = {index: why for theirs in found for index, why in theirs.items()}
+        for index, why in bad.items():
+            if sum(index in theirs for theirs in found) < self._layout.context.size:  # their rows would differ
+                raise UserError(
+                    f"{why}\nOther ranks of its context group could read it. Give all ranks the same files."
+                )
         known = UndecodableRows(len(examples), skip=self._config.on_bad_row == "skip")
         self._undecodable.setdefault(examples.fingerprint, known).add(bad)
         return replace(
@@ -160,7 +171,7 @@ class PackedFeed(Feed):
         found = filter(None, (examples.prompt(index) for index in range(len(examples)) if index not in bad))
         if not (prompts := list(itertools.islice(found, self._config.eval_generations))):
             raise UserError("data.eval_generations needs rows with a prompt and an answer, and data.eval has none.")
-        tokenizer, place = tokenizer_of(self.data.processor), (self._layout.data_rank, self._layout.data_size)
+        tokenizer, place = tokenizer_of(self.data.processor), (self._layout.token_rank, self._layout.token_size)
         return prompts, answer(self._model, tokenizer, prompts, self.data.codec, room_for(prompts, tokenizer), *place)
 
     def take_answers(self) -> list[dict[str, str]]:

@@ -10,7 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from hf_fsdp2_trainer import FSDP2Trainer
@@ -59,6 +59,7 @@ CASES = [
     Case("vision", 2, "full", "mixed"),
     Case("vision", 1, "none", "mixed", lora=True),
     Case("vocabulary", 4, "none", "fp32", more=("data.max_length=16",)),  # the peak is in a collective
+    Case("text", 2, "full", "mixed", more=("sharding.context_parallel=2", "sharding.mlp_chunk_tokens=32")),
 ]
 
 
@@ -86,7 +87,7 @@ def write_recipe(folder, case, scale=1):
         vocabulary = {"vocab_size": 128256} if case.model == "vocabulary" else {}
         heads = {"num_attention_heads": 4 * scale, "num_key_value_heads": 2 * scale, "head_dim": 32}
         save_model(folder / "model", **body, **vocabulary, **heads)
-        example = {"prompt": "Where?", "completion": "a red fox ran up " * 50}
+        example = {"prompt": "Where?", "completion": "a red fox ran up " * 250}
     data["train"] = str(write_jsonl(folder / "train.jsonl", [example] * 4 * case.ranks))
     recipe = {
         "model": model,
@@ -125,7 +126,7 @@ def compare(cases):
         source = Path(__file__).with_name("allocations.c")
         subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
         subprocess.run(
-            [sys.executable, "-m", __spec__.name, results, *map(str, cases)],
+            [sys.executable, "-m", __spec__.name, results, json.dumps(list(map(astuple, cases)))],
             env={**os.environ, "LD_PRELOAD": str(library), "OMP_NUM_THREADS": "1", "HF_ASSETS_CACHE": folder},
             cwd=Path(__file__).parents[2],
             check=True,
@@ -141,8 +142,7 @@ def _one(case):
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        by_name = {str(case): case for case in CASES}
-        Path(sys.argv[1]).write_text(json.dumps([_one(by_name[name]) for name in sys.argv[2:]]))
+        Path(sys.argv[1]).write_text(json.dumps([_one(Case(*fields)) for fields in json.loads(sys.argv[2])]))
     else:
         rows = [
             f"| {case} | {plan / 2**20:.1f} MiB | {real / 2**20:.1f} MiB | {plan / real - 1:+.1%} |"
