@@ -16,6 +16,7 @@ _FIRST_KEY = re.compile(r'\s*\[\s*\{\s*"(?:role|from|content|value)"\s*:', re.IG
 _MESSAGE_IN_A_CELL = re.compile(
     r'\s*\{(?=.*?"(role|from)"\s*:\s*"(assistant|gpt)")\s*"(role|from|content|value)"', re.DOTALL
 )
+_FIRST_MESSAGE = re.compile(r'\s*\[\s*\{\s*"role"\s*:\s*"[\w -]+"\s*,\s*"content"\s*:', re.IGNORECASE)
 _PRINTED_MESSAGES = re.compile(r"""(?=\[?\{'\w+': ).*?'(role|from)': '(system|user|assistant|human|gpt)'""", re.DOTALL)
 _PRINTED_ANY_ROLE = re.compile(r"""\[\{'((role|from)': '[\w -]+', '(content|value)': ['"]|content': .*?, 'role': ')""")
 
@@ -98,7 +99,7 @@ def _messages_in(cell: Any, column: str) -> list[Any] | None:
     """The messages that a string holds as JSON. With no role that we know, each must have a role and a text."""
     if not isinstance(cell, str) or not _OBJECTS_IN_A_CELL.match(cell):
         return None
-    if _FIRST_KEY.match(cell) and _KNOWN_ROLE.search(cell):
+    if _FIRST_MESSAGE.match(cell) or (_FIRST_KEY.match(cell) and _KNOWN_ROLE.search(cell)):
         return structured(cell, f'"{column}"')
     try:
         messages = structured(cell, column)

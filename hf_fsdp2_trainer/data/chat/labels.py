@@ -179,8 +179,10 @@ class Labeller:
                 return text
             return text.partition(before.text)[2] if before.text in text else None
 
-        if turn > _LONG_CHAT and (prompt := tail(_abridged(messages, turn), True)) and gap.startswith(prompt):
-            return len(prompt)
+        if turn > _LONG_CHAT and before:
+            prompt = tail(_abridged(messages, before.turn, turn), prompt=True)
+            if prompt and gap.startswith(prompt):
+                return len(prompt)
         if (prompt := tail(messages[:turn], prompt=True)) is None:
             return None
         if gap.startswith(prompt):
@@ -196,14 +198,14 @@ class Labeller:
         return at + _shared_words(cue, gap[at:])
 
 
-def _abridged(messages: list[Message], turn: int) -> list[Message]:
-    """The messages before `turn`, less those between the first and the last answer.
+def _abridged(messages: list[Message], kept: int, turn: int) -> list[Message]:
+    """The messages before `turn`, less those from the first answer to the one that leads up to `kept`.
 
     Where each gap is new, as with the ids of calls, rendering them all for every turn would take quadratic time.
     """
     first, last = (
         next((at for at in order if messages[at]["role"] == "assistant"), 0)
-        for order in (range(turn), reversed(range(turn)))
+        for order in (range(kept + 1), range(kept, -1, -1))
     )
     return messages[:first] + messages[last:turn]
 

@@ -135,3 +135,8 @@ def test_a_cell_of_messages_is_read_as_the_list_is_whatever_its_roles(prompt):
 @pytest.mark.parametrize("text", ['[{"from": "Oslo", "value": 3}]', '[{"role": "cook"}]', '[{"role": cook}]'])
 def test_a_prompt_may_be_json(text):
     assert f"user\n{text}<|im_end|>" in text_of(prepare([{"prompt": text, "completion": "A"}]).train[0])
+
+
+@pytest.mark.parametrize("role", ["user", "customer"])
+def test_a_damaged_cell_of_messages_is_not_learned_as_text(role):
+    assert "not valid JSON" in refusal([{"prompt": f'[{{"role":\xa0"{role}", "content": "Q"}}]', "completion": "A"}])

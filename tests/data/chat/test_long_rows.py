@@ -38,7 +38,9 @@ def test_a_template_that_writes_something_new_before_each_answer(monkeypatch):
     assert "Q399u399" in tokenizer.decode(example.input_ids) and sum(rendered) < 5 * 800
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "gptoss", "glm4moe", "gemma4", "mistral_large_4"])
+@pytest.mark.parametrize(
+    "name", ["qwen2_5", "qwen3", "llama3_1", "gptoss", "glm4moe", "gemma4", "phi4", "mistral_large_4"]
+)
 def test_an_abridged_history_gives_the_labels_of_the_whole(name, tmp_path, monkeypatch):
     rows, results = [{"messages": agent(4), "tools": [WEATHER], "system": "S"}], []
     for turns in (0, 10**6):
