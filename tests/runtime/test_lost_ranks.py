@@ -1,6 +1,7 @@
 """A rank that dies or freezes ends the job with a sentence. One that is only busy does not."""
 
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -20,6 +21,7 @@ from hf_fsdp2_trainer.step.runner import StepRunner
 from hf_fsdp2_trainer.weights import shards
 from tests.checkpoint.runs import assert_same_run, run, write_recipe
 from tests.ranks import Ranks, free_port, run_ranks
+from tests.runtime.test_early_signals import wait_until
 
 
 @pytest.fixture(scope="module")
@@ -214,3 +216,28 @@ def test_torchrun_restarts_a_run_that_lost_a_rank(recipe, tmp_path, setting):
     assert "Resuming from" in done.stderr
     run_ranks(2, lambda: run(recipe, tmp_path / "straight"))
     assert_same_run(tmp_path / "out", tmp_path / "straight")
+
+
+@pytest.mark.slow
+def test_a_node_that_joins_an_elastic_run_is_taken_in_with_no_step_lost(recipe, tmp_path):
+    """Two agents on one machine stand for two nodes."""
+    out, log = tmp_path / "out", tmp_path / "log"
+    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1:2", "--max-restarts=3"]
+    command += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
+    command += ["--rdzv-conf=last_call_timeout=1", "-m", "hf_fsdp2_trainer.train", recipe]
+    command += [f"training.output_dir={out}", "training.max_steps=100000", "training.eval_strategy=no"]
+    environment = os.environ | {"ACCELERATE_USE_CPU": "true", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    agents = []
+    try:
+        for count in (1, 2):
+            with log.open("a") as file:
+                agents.append(subprocess.Popen(command, env=environment, stderr=file))
+            wait_until(lambda count=count: "tokens/s" in log.read_text().partition(f"mesh shard {count}")[2])
+    finally:
+        for agent in agents:
+            agent.terminate()
+        for agent in agents:
+            agent.wait(120)
+    steps = [int(step) for step in re.findall(r"^step (\d+)/", log.read_text(), re.MULTILINE)]
+    assert "Resuming from" in log.read_text()
+    assert steps == list(range(1, len(steps) + 1))
