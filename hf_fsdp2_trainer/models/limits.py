@@ -9,7 +9,7 @@ from torch import nn
 from ..data.cache.store import StoredExamples
 from ..data.types import Prompt
 from ..runtime.errors import UserError
-from .names import unwrap
+from .names import own_weight, unwrap
 from .parts import part_of_module
 
 _POSITION_TABLE = re.compile(
@@ -51,7 +51,7 @@ def check_examples(model: nn.Module, examples: StoredExamples, generations: int 
         (plain.get_input_embeddings(), "embeddings have", examples.column("highest_token")),
         (plain.get_output_embeddings(), "output head has", examples.column("highest_label")),
     ):
-        if (weight := getattr(table, "weight", None)) is not None and (over := highest >= len(weight)).any():
+        if (weight := own_weight(table)) is not None and (over := highest >= len(weight)).any():
             first = int(over.argmax())
             raise UserError(
                 f"{examples[first].where}: the example has the token {highest[first]}, and the model's {what} "
@@ -63,7 +63,7 @@ def check_examples(model: nn.Module, examples: StoredExamples, generations: int 
 def check_prompts(model: nn.Module, prompts: Iterable[Prompt]) -> None:
     """Refuse the first prompt that the model can't answer."""
     plain: Any = unwrap(model)
-    limit, weight = position_limit(model), getattr(plain.get_input_embeddings(), "weight", None)
+    limit, weight = position_limit(model), own_weight(plain.get_input_embeddings())
     for prompt in prompts:
         if limit is not None and len(prompt.input_ids) >= limit:
             raise UserError(

@@ -66,7 +66,8 @@ def edited(model: nn.Module, values: Mapping[str, torch.Tensor], source: Source 
     tensors = base_tensors(model)
     names = [name for name in values if name in tensors and not tensors[name].requires_grad]
     if any(map(redone_at_load, adapters_of(model).values())):
-        names = [name for name in names if not name.endswith(".base_layer.weight")]
+        adapted = {path for path, layer in model.named_modules() if getattr(layer, "lora_A", None)}
+        names = [name for name in names if name.removesuffix(".base_layer.weight") not in adapted]
     if not names or not (files := weights_at_hand(source)):
         return []
     conversion = Conversion(model, files)
