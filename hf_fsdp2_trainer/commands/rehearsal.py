@@ -66,7 +66,8 @@ def check_model_and_data(
 
 def _check_media(examples: StoredExamples, codec: MediaCodec, *, skip: bool) -> None:
     """A file with a sound header can still be damaged. Training finds that only at the step that decodes it."""
-    if not (indices := examples.patches.nonzero()[0].tolist()):
+    indices: Any = examples.patches.nonzero()[0].tolist()
+    if not indices:
         return
     console.say(f"Decoding the images and videos of {count(len(indices), 'example')}")
     bad = UndecodableRows(len(examples), skip=skip)

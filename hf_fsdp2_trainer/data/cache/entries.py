@@ -173,7 +173,7 @@ class EntryWriter(ExitStack):
         index["row"] += self.tally.rows
         self.tally.add(batch.tally)
         lines = ("".join(json.dumps(one) + "\n" for one in entries).encode() for entries in (batch.bad, batch.files))
-        contents = (index.tobytes(), block.ids, block.learned, block.extras, *lines)
+        contents: tuple[bytes | bytearray, ...] = (index.tobytes(), block.ids, block.learned, block.extras, *lines)
         for name, content in zip(_FILES, contents, strict=True):
             # With no buffer, a write that fails is not tried again when the file closes.
             left = memoryview(content)

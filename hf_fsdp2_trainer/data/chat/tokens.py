@@ -155,6 +155,7 @@ class SpanTokenizer:
 
 
 def _encode(backend: Tokenizer, pieces: Sequence[str], text: str) -> tuple[TokenIds, list[Range]]:
+    offsets: Any  # Pairs, in a list or an array.
     if len(text) > windows.WINDOW:
         ids, offsets = windows.encode_in_windows(backend, text)
     else:

@@ -26,7 +26,7 @@ class _Window(NamedTuple):
     end: int
     ids: list[int]
     offsets: list[tuple[int, int]]
-    words: list[int]
+    words: list[int | None]
 
     @classmethod
     def of(cls, backend: Tokenizer, text: str, start: int, end: int) -> "_Window":
