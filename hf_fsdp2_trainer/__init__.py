@@ -12,17 +12,21 @@ if TYPE_CHECKING:
     from .runtime.cache_pytree import register_cache_pytree as register_cache_pytree
     from .trainer.core import FSDP2Trainer as FSDP2Trainer
     from .trainer.core import Trainer as Trainer
+    from .trainer.seq2seq import Seq2SeqTrainer as Seq2SeqTrainer
+    from .trainer.subclasses import with_fsdp2 as with_fsdp2
 
 # Imported on first use, so that `--help` does not wait for torch.
 _HOMES = {
     "DataConfig": ".recipe.data_config",
     "FSDP2Trainer": ".trainer.core",
     "ModelConfig": ".recipe.model_config",
+    "Seq2SeqTrainer": ".trainer.seq2seq",
     "ShardingConfig": ".recipe.sharding_config",
     "Trainer": ".trainer.core",
     "offload": ".parallel.parking",
     "register_cache_pytree": ".runtime.cache_pytree",
     "shard_model": ".parallel.assembly",
+    "with_fsdp2": ".trainer.subclasses",
 }
 __all__ = list(_HOMES)
 

@@ -22,12 +22,14 @@ SIGNATURES = {
     "offload": "model, optimizer=None, *, to='cpu'",
     "register_cache_pytree": "",
     "shard_model": "model, sharding=None, *, peft_config=None",
+    "with_fsdp2": "cls",
 }
 FIELDS = {
     "ModelConfig": "name='m', revision=None, chat_template=None, trust_remote_code=False, freeze=[], learning_rates={}",
     "DataConfig": "train=None, eval=None, eval_generations=0, columns={}, system=None, train_on='assistant', "
     "max_length=4096, min_pixels=None, max_pixels=None, video_fps=2, max_frames=32, batch_size=32, "
-    "batch_tokens=None, micro_batch_tokens=None, shuffle=True, on_bad_row='stop', cache_dir=None",
+    "batch_tokens=None, micro_batch_tokens=None, shuffle=True, on_bad_row='stop', cache_dir=None, "
+    "metrics=[], eval_turns='last'",
     "ShardingConfig": "precision='auto', quantize=None, activation_checkpointing='full', activation_offload=False, "
     "cpu_offload=False, reshard_after_forward=True, replicas=1, compile=False, blocks=None, context_parallel=1, "
     "mlp_chunk_tokens=None",
@@ -35,7 +37,7 @@ FIELDS = {
 
 
 def test_the_names():
-    assert set(ours.__all__) == {name.split(".")[0] for name in (*SIGNATURES, *FIELDS, "Trainer")}
+    assert set(ours.__all__) == {name.split(".")[0] for name in (*SIGNATURES, *FIELDS, "Trainer", "Seq2SeqTrainer")}
     assert ours.Trainer is ours.FSDP2Trainer
     assert issubclass(ours.Trainer, transformers.Trainer)
 

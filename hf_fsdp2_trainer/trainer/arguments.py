@@ -43,7 +43,7 @@ def _is_set(args: TrainingArguments, name: str) -> bool:
     return value != default and bool(value or default)
 
 
-def check(args: TrainingArguments, *, packed: bool) -> None:
+def check(args: TrainingArguments, *, packed: bool, seq2seq: bool = False) -> None:
     for name, reason in (REFUSED | (COLLATED_ONLY if packed else {})).items():
         if _is_set(args, name):
             raise UserError(f"TrainingArguments.{name} can't be used. {reason}")
@@ -58,8 +58,9 @@ def check(args: TrainingArguments, *, packed: bool) -> None:
             "TrainingArguments.accelerator_config: split_batches, dispatch_batches and use_seedable_sampler "
             "can't be changed. Each rank reads its own per_device_train_batch_size rows of one seeded order."
         )
-    if getattr(args, "predict_with_generate", False):
-        raise UserError("predict_with_generate belongs to Seq2SeqTrainer. Call trainer.model.generate() on every rank.")
+    if getattr(args, "predict_with_generate", False) and (packed or not seq2seq):
+        remedy = "Use data.eval_generations." if packed else "Import Seq2SeqTrainer from hf_fsdp2_trainer."
+        raise UserError(f"predict_with_generate is for Seq2SeqTrainer with your own dataset and collator. {remedy}")
     if (launched := int(os.environ.get("WORLD_SIZE", 1))) != args.world_size:
         raise UserError(
             f"{launched} processes were started, but each believes that it is one of {args.world_size}.\n"
@@ -260,7 +261,7 @@ def _choice(key: str, word: str, meanings: dict[str, T]) -> T:
 
 
 @contextmanager
-def overridden(args: TrainingArguments, **values: Any) -> Iterator[None]:
+def overridden(args: Any, **values: Any) -> Iterator[None]:
     """Hide from the stock code what we do ourselves. The user's object is as it was afterwards."""
     before = {name: getattr(args, name) for name in values}
     vars(args).update(values)

@@ -47,6 +47,7 @@ from .metrics_file import MetricsFile
 from .model_factory import ModelFactory
 from .packed_data import PackedData
 from .packed_feed import PackedFeed, check_packable
+from .subclass_support import SubclassSupport
 
 
 class FSDP2Trainer(transformers.Trainer):
@@ -94,13 +95,14 @@ class FSDP2Trainer(transformers.Trainer):
         profile: bool = False,
         _recipe: Recipe | None = None,
         _load_late: bool = False,
+        _support: SubclassSupport | None = None,
     ) -> None:
         # 1. Refuse what can be refused without the other ranks.
         arguments.check_launcher()
         self.args = args = args or TrainingArguments("tmp_trainer")
         self.compute_loss_func, self.model_init, self._recipe = compute_loss_func, model_init, _recipe
         packed, own_optimizer = data is not None, optimizers[0] is not None
-        arguments.check(args, packed=packed)
+        arguments.check(args, packed=packed, seq2seq=isinstance(self, transformers.Seq2SeqTrainer))
         sharding, stock_compute = arguments.sharding_for(args, sharding, packed=packed)
         own = own_optimizer or optimizer_cls_and_kwargs is not None
         optimizer_setup.check_optimizer(args, stochastic=sharding.precision == "bf16", own=own)
@@ -176,6 +178,9 @@ class FSDP2Trainer(transformers.Trainer):
         # On the instance, so that they also go round a subclass's own methods.
         for name in ("training_step", "compute_loss", "prediction_step"):
             setattr(self, name, partial(getattr(self, f"_around_{name}"), getattr(self, name)))
+        self._support = _support
+        if _support is not None:
+            _support.attach(self._factory, self._feed, self.accelerator, args)
 
         # 6. Read the weights, unless a checkpoint may have them.
         if not (_load_late or ranks.on_main(lambda: may_resume(args))):
@@ -560,6 +565,7 @@ class FSDP2Trainer(transformers.Trainer):
         made = (self._plain_optimizer, self.lr_scheduler)
         optimizer, scheduler = [each if by_user else None for each, by_user in zip(made, self._user_made, strict=True)]
         own = identity.describe_own_optimizer(optimizer, scheduler, self.optimizer_cls_and_kwargs)
+        own |= self._support.settings(self.args) if self._support else {}
         data = self._feed.describe(self.train_dataset, self.args) | self._objective.settings()
         return identity.describe_run(self.model, source, self._configs | {"training": self.args}, data, own)
 

@@ -25,6 +25,8 @@ class Share:
 
     mine: int
     total: int
+    is_short: bool = False
+    """The global batch is not full, so the ranks may have different numbers of rows."""
 
     @property
     def fraction(self) -> float:
@@ -39,6 +41,7 @@ class _TakeShare:
     indexed: Any
     start: int
     size: int
+    total_size: int
     fill: bool = False
 
     def __call__(self, items: list[Any]) -> tuple[Any, Share]:
@@ -50,7 +53,7 @@ class _TakeShare:
             rows = self.indexed.__getitems__(rows)
         elif self.indexed is not None:
             rows = [self.indexed[index] for index in rows]
-        return self.collate(rows), Share(len(own), len(items))
+        return self.collate(rows), Share(len(own), len(items), len(items) < self.total_size)
 
     __getitem__ = __call__  # as a dataset whose keys are global batches
 
@@ -137,11 +140,7 @@ class CollatedLoader(DataLoaderStateMixin):
 
         def of_tensor(tensor: torch.Tensor) -> torch.Tensor:
             tensor = torch.atleast_1d(tensor)
-            counts = ranks.gather(rows_in(tensor))
-            padded = tensor.new_zeros(max(counts), *tensor.shape[1:])
-            padded[: rows_in(tensor)] = tensor[: rows_in(tensor)]
-            parts = gather(padded).chunk(len(counts))
-            return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+            return gather_uneven(tensor[: rows_in(tensor)])
 
         if as_objects and isinstance(data, list):
             return [row for theirs in ranks.gather(data[: rows_in(data)]) for row in theirs]
@@ -173,7 +172,9 @@ class CollatedLoader(DataLoaderStateMixin):
     def _loader(self) -> DataLoader:
         if self.fill not in self._loaders:
             indexed = None if self._streams else self.dataset
-            take = _TakeShare(self.collate_fn, indexed, self._first_row, self.batch_size, self.fill)
+            take = _TakeShare(
+                self.collate_fn, indexed, self._first_row, self.batch_size, self.total_batch_size, self.fill
+            )
             if self._streams:
                 source = {"dataset": self.dataset, "batch_size": self.total_batch_size, "drop_last": self._drop_last}
                 source["collate_fn"] = take
@@ -181,6 +182,15 @@ class CollatedLoader(DataLoaderStateMixin):
                 source = {"dataset": take, "batch_size": None, "sampler": self._order, "collate_fn": tuple}
             self._loaders[self.fill] = DataLoader(**source, **self._options)
         return self._loaders[self.fill]
+
+
+def gather_uneven(rows: torch.Tensor) -> torch.Tensor:
+    """Every rank's rows, however many each has."""
+    counts = ranks.gather(len(rows))
+    padded = rows.new_zeros(max(counts), *rows.shape[1:])
+    padded[: len(rows)] = rows.detach()
+    parts = gather(padded).chunk(len(counts))
+    return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
 
 
 def _in_step(batches: Iterator[tuple[Any, Share]]) -> Iterator[tuple[Any, Share]]:
