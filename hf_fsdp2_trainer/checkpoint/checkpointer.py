@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,8 @@ class Checkpointer:
         self._signal = 0
         """The one that the ranks have agreed to stop on."""
         self.save_is_due = False
+        self.more_files: Callable[[], dict[str, bytes]] = dict
+        """What the feed keeps in each checkpoint."""
         self._saved_step, self._saved_at = 0, time.monotonic()
         self._skipped = 0
         """How many of the latest steps were skipped, in a row."""
@@ -223,6 +226,11 @@ class Checkpointer:
         ends_badly = skipped and control.should_training_stop and self._saved_step != self.progress.step
         control.should_save = self.save_is_due = bool(control.should_save or by_clock or self._signal or ends_badly)
 
+    @property
+    def stop_is_asked(self) -> bool:
+        """On this rank, for long work before the first step. Not collective."""
+        return bool(self._stop.signal)
+
     def stop_if_asked(self) -> None:
         if self._signal:
             self.wait()
@@ -251,6 +259,7 @@ class Checkpointer:
             optimizer = None if args.save_only_model and not self._signal else now.optimizer
             tensors, entries = contents.tensors(sharded, constants, optimizer)
             pieces = own_pieces(tensors) | contents.random_pieces(args.device, self.random.ahead)
+            constants = replace(constants, files=constants.files | (self.more_files() if ranks.rank() == 0 else {}))
             files = now.files(self._run, constants, self.progress.position(now.control), entries)
             read_next = args.push_to_hub or any(map(trackers.reads_checkpoints, now.callbacks))
             goes_on = training and not self._signal and not now.control.should_training_stop

@@ -2,12 +2,8 @@
 
 import json as json_format
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import torch
-from peft import LoraConfig
 
 from ..data.cache.bad_rows import UndecodableRows, decoding_faults
 from ..data.cache.preparation import Prepared
@@ -15,8 +11,7 @@ from ..data.chat.answer_metrics import AnswerMetrics
 from ..data.types import MediaCodec, Prompt
 from ..models.generation import answer, room_for, stop_at
 from ..models.limits import check_prompts
-from ..models.source import Source
-from ..parallel.assembly import assemble, resolve_precision
+from ..parallel.inference import assemble_for_inference
 from ..parallel.layout import Layout
 from ..parallel.sharded_model import ShardedModel
 from ..recipe.loading import Recipe
@@ -49,7 +44,7 @@ def run(recipe: Recipe, json: bool = False) -> int:
     ranks.on_main(lambda: predictions_file.check_room(folder))
 
     console.say(f"Answering {len(prompts):,} prompts with {recipe.model.name}")
-    sharded = _sharded(recipe, source, device)
+    sharded = assemble_for_inference(recipe.model, source, recipe.sharding, Layout.of(device, recipe.sharding.replicas))
     check_prompts(sharded.model, prompts)
     sharded.load()
     stop_at(sharded.model, tokenizer, prepared.stop_ids)
@@ -84,24 +79,6 @@ def _decodable(prompts: list[Prompt], codec: MediaCodec | None, *, skip: bool) -
     bad = UndecodableRows(len(prompts), skip=skip)
     bad.add({index: why for theirs in found for index, why in theirs.items()})
     return [prompt for index, prompt in enumerate(prompts) if index not in bad]
-
-
-def _sharded(recipe: Recipe, source: Source, device: torch.device) -> ShardedModel:
-    """`model.name` as it is. What the recipe would add or freeze for training has no bearing here."""
-    sharding = resolve_precision(recipe.sharding, device)
-    sharding = replace(
-        sharding,
-        # Both compute in bf16, and with no updates to make, fp32 shards would only take memory.
-        precision="bf16" if sharding.precision == "mixed" else sharding.precision,
-        activation_checkpointing="none",
-        compile=False,
-    )
-    # Quantising needs an adapter. A new one adds zero.
-    blank = LoraConfig(r=1) if sharding.quantize and source.adapter is None else None
-    model = replace(recipe.model, freeze=[])
-    return assemble(
-        model, sharding, Layout.of(device, sharding.replicas), peft_config=blank, packed=True, source=source
-    )
 
 
 def _answers(sharded: ShardedModel, tokenizer: Any, prompts: list[Prompt], codec: MediaCodec | None) -> list[str]:

@@ -45,6 +45,7 @@ def explain(
     model: nn.Module | None = None,
     optimizer: Any = None,
     loading: bool = False,
+    sequences: int = 1,
 ) -> str:
     """What was in memory, and what to try next. Call it while the error is being handled."""
     # PyTorch's first two sentences name the device and the request. The rest is advice that we have taken.
@@ -59,7 +60,7 @@ def explain(
         lines.append("In memory on this rank:")
         lines += [f"  {kind:<32}{size(count):>10}" for kind, count in held.items()]
     lines.append("Settings to try, in this order:")
-    remedies = _remedies(sharding, data, model, optimizer, running=not loading)
+    remedies = _remedies(sharding, data, model, optimizer, sequences, running=not loading)
     lines += [f"  {setting:<40}  {effect}" for setting, effect in remedies]
     lines.append("`hf-fsdp2 plan RECIPE hardware.gpus=N hardware.memory=SIZE --fit` picks among them, with no GPU.")
     return "\n".join(lines)
@@ -85,16 +86,22 @@ def _local_bytes(tensors: Iterable[Any]) -> int:
 
 
 def _remedies(
-    sharding: ShardingConfig, data: DataConfig | None, model: nn.Module | None, optimizer: Any, *, running: bool
+    sharding: ShardingConfig,
+    data: DataConfig | None,
+    model: nn.Module | None,
+    optimizer: Any,
+    sequences: int,
+    *,
+    running: bool,
 ) -> list[tuple[str, str]]:
-    """Until the model is `running`, only what shrinks the weights can help."""
+    """Until the model is `running`, only what shrinks the weights can help. An example has so many `sequences`."""
     adapters = getattr(model, "peft_config", {}).values()
     lora = bool(adapters)
     can_pack = lora and not any(getattr(adapter, "use_dora", False) for adapter in adapters)
     eight_bit = getattr(optimizer, "eight_bit", False)
     long = data.max_length if data else 0
     group = sharding.context_parallel
-    needed = -(-long // group)
+    needed = -(-long * sequences // group)
     tokens = (data.micro_batch_tokens or needed) if data else 0
     larger = next((size for size in divisors(ranks.world_size()) if size > group), 0) if tokens > _CHUNK_TOKENS else 0
     whole_mlp = tokens > _CHUNK_TOKENS and not sharding.mlp_chunk_tokens

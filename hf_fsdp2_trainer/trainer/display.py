@@ -37,14 +37,13 @@ def describe_model(sharded: ShardedModel) -> None:
 def describe_data(steps: Steps, count: int, notes: list[str], runner: StepRunner) -> None:
     examples, busy = steps.examples, steps.busy_share()
     tokens, labels = int(examples.lengths.sum()), int(examples.label_counts.sum())
-    _row("data", f"{len(examples):,} examples, {tokens:,} tokens, {labels:,} of them labelled")
-    _row("steps", f"{count:,} of {steps.schedule.batch_size:,} examples, which keep the ranks {busy:.0%} busy")
+    unit = "pairs" if examples.are_pairs else "examples"
+    _row("data", f"{len(examples):,} {unit}, {tokens:,} tokens, {labels:,} of them labelled")
+    _row("steps", f"{count:,} of {steps.schedule.batch_size:,} {unit}, which keep the ranks {busy:.0%} busy")
     for note in notes:
         console.say(note)
     if runner.why_not_packed:
         console.say(f"Examples go through this model one at a time, not packed: {runner.why_not_packed}.")
-    if not runner.head.chunked:
-        console.say("The loss is taken from whole logits, not in chunks: this model changes them after its head.")
     if busy < _LEAST_BUSY:
         console.warn(
             f"the batch keeps {runner.sharded.layout.world_size} ranks only {busy:.0%} busy. "
@@ -86,11 +85,12 @@ class ProgressBar(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         for key, value in logs.items():
-            if key.startswith("eval_") and key.endswith("loss"):
+            if key.startswith("eval_") and key.endswith(("loss", "rewards/accuracies", "rewards/margins")):
                 console.say(f"step {state.global_step}: {key} {value:.4f}")
         if "tokens_per_second" not in logs:
             return
-        text = f"loss {logs['loss']:.4f}  {logs['tokens_per_second']:,.0f} tokens/s"
+        accuracy = f"accuracy {logs['rewards/accuracies']:.2f}  " if "rewards/accuracies" in logs else ""
+        text = f"loss {logs['loss']:.4f}  {accuracy}{logs['tokens_per_second']:,.0f} tokens/s"
         if self._bar is not None:
             self._bar.update(self._task, description=text)
             return

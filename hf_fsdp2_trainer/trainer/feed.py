@@ -47,6 +47,12 @@ class Feed(ABC):
     def summarise(self, steps: int) -> None:  # noqa: B027
         """Print the feed's lines of the opening summary."""
 
+    def before_resume(self, checkpoint: str) -> None:  # noqa: B027
+        """The last call in which the model is as the run started. The checkpoint's weights are loaded next."""
+
+    def before_first_step(self) -> None:  # noqa: B027
+        """The output folder is the run's. The model's weights may not be loaded yet."""
+
     # Loaders
 
     def train_loader(self, stock: Stock, args: TrainingArguments) -> Any:

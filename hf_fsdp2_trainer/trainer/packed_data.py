@@ -30,12 +30,15 @@ class PackedData:
         processor: Any,
         train_rows: Any,
         eval_rows: Any,
+        *,
+        pairs: bool = False,
     ) -> None:
         for name, rows in (("train", train_rows), ("eval", eval_rows)):
             if rows is not None and getattr(config, name) is not None:
                 raise UserError(f"Both {name}_dataset and data.{name} are given. Keep one of them.")
         self.config, self.processor = config, _processor_for(model, source, processor)
-        model_config = load_config(source) if source else unwrap(model).config
+        self._pairs = pairs
+        self.model_config = model_config = load_config(source) if source else unwrap(model).config
         preflight.check_config(model_config)
         self.codec = make_codec(model_config, self.processor, config)
         named = eval_rows if isinstance(eval_rows, dict) else None
@@ -47,6 +50,7 @@ class PackedData:
             eval_rows=None if named else eval_rows,
             seed=data_seed(args),
             need_train=train_rows is not None or config.train is not None,
+            pairs=pairs,
         )
         prepared.check_lengths(config)
         self.train, self.notes, self.stop_ids = prepared.train, prepared.notes, prepared.stop_ids
@@ -73,7 +77,9 @@ class PackedData:
 
     def _prepare(self, rows: Any) -> StoredExamples:
         config = replace(self.config, train=None, eval=None)
-        prepared = prepare_data(config, self.processor, codec=self.codec, eval_rows=rows, need_train=False)
+        prepared = prepare_data(
+            config, self.processor, codec=self.codec, eval_rows=rows, need_train=False, pairs=self._pairs
+        )
         for note in prepared.notes:
             console.say(note)
         assert prepared.eval is not None

@@ -21,7 +21,7 @@ from ..data.types import Prompt, tokenizer_of
 from ..models.generation import answer, room_for, stop_at
 from ..models.limits import check_examples
 from ..parallel.sharded_model import ShardedModel
-from ..runtime import ranks
+from ..runtime import console, ranks
 from ..runtime.errors import UserError
 from ..step.costs import costs_of
 from ..step.objective import Objective
@@ -37,6 +37,8 @@ _EVALUATION_PASSES = 4
 
 
 class PackedFeed(Feed):
+    _steps_type: type[Steps] = Steps
+
     def __init__(self, data: PackedData, objective: Objective, meter: Meter) -> None:
         self.data, self._config, self._objective, self._meter = data, data.config, objective, meter
         self._undecodable: dict[str, UndecodableRows] = {}
@@ -48,14 +50,21 @@ class PackedFeed(Feed):
         for examples in self.data.eval_sets:
             check_examples(sharded.model, examples, self._config.eval_generations)
         stop_at(sharded.model, tokenizer_of(self.data.processor), self.data.stop_ids)
-        longest = min(self._config.max_length, self._config.token_budget) if sharded.sharding.compile else None
-        self.runner = StepRunner(sharded, self._objective, longest=longest)
+        self.runner = self._runner_for(sharded, self._objective)
         self._model, self._layout, self._costs, self._probed = sharded.model, sharded.layout, costs_of(sharded), False
+
+    def _runner_for(self, sharded: ShardedModel, objective: Objective) -> StepRunner:
+        longest = min(self._config.max_length, self._config.token_budget) if sharded.sharding.compile else None
+        return StepRunner(sharded, objective, longest=longest)
 
     def weights_are_loaded(self) -> None:
         if not self._probed:
             self._probed = True
             self.runner.head.probe(self._layout.device)
+            if not self.runner.head.chunked:
+                console.say(
+                    "The loss is taken from whole logits, not in chunks: this model changes them after its head."
+                )
 
     def describe(self, dataset: Any, args: TrainingArguments) -> dict[str, Any]:
         return identity.describe_examples(self.data.training_examples(), self.data.batch_size)
@@ -63,10 +72,12 @@ class PackedFeed(Feed):
     def summarise(self, steps: int) -> None:
         describe_data(self._train_steps, steps, self.data.notes, self.runner)
 
-    def _steps(self, examples: StoredExamples, schedule: Schedule) -> Steps:
-        budget = None if self.runner.why_not_packed else self._config.token_budget
+    def _steps(self, examples: StoredExamples, schedule: Schedule, runner: StepRunner | None = None) -> Steps:
+        budget = None if (runner or self.runner).why_not_packed else self._config.token_budget
         layout = self._layout
-        return Steps(examples, schedule, self._costs, budget, self.data.codec, layout.data_rank, layout.data_size)
+        return self._steps_type(
+            examples, schedule, self._costs, budget, self.data.codec, layout.data_rank, layout.data_size
+        )
 
     def _loader(self, steps: Steps, args: TrainingArguments, **options: Any) -> StepLoader:
         options = loader_options(args, self._layout.data_rank) | options
@@ -81,9 +92,11 @@ class PackedFeed(Feed):
             raise UserError("There is nothing to evaluate on. Pass eval_dataset, or set data.eval.")
         examples = self.data.examples_of(rows)
         check_examples(self._model, examples, self._config.eval_generations)
+        return self._loader(self._steps(examples, self._eval_schedule(examples)), args, persistent_workers=False)
+
+    def _eval_schedule(self, examples: StoredExamples) -> Schedule:
         room = 0.9 * _EVALUATION_PASSES * self._config.token_budget * self._layout.data_size
-        size = max(self._layout.data_size, int(room / examples.lengths.mean()))
-        return self._loader(self._steps(examples, Schedule(len(examples), size, None)), args, persistent_workers=False)
+        return Schedule(len(examples), max(self._layout.data_size, int(room / examples.lengths.mean())), None)
 
     def batch_size(self, stock: Stock) -> int:
         return self.data.batch_size
@@ -97,7 +110,7 @@ class PackedFeed(Feed):
         set_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
         self._step = step = self._without_bad_rows(batch, self.data.training_examples())
         self._switch("train", optimizer)
-        metrics = self.runner.train(step)
+        metrics = self.runner.train(self._for_objective(step, self.data.training_examples(), training=True))
         loss = metrics.pop("loss")
         shared = sum(
             len(each.prefixes.spread) - len(each.prefixes.kept) for each in step.micro_batches if each.prefixes
@@ -107,6 +120,10 @@ class PackedFeed(Feed):
         if args.torch_empty_cache_steps and not done % args.torch_empty_cache_steps:
             clear_device_cache()
         return loss
+
+    def _for_objective(self, step: Step, examples: StoredExamples, *, training: bool) -> Step:
+        """With what the objective needs and the loader's workers don't know."""
+        return step
 
     def _switch(self, mode: str, optimizer: Any) -> None:
         for each in (self._model, optimizer):
@@ -156,7 +173,7 @@ class PackedFeed(Feed):
         sums, examples, count = [], 0, 0
         for planned in loader:
             step = self._without_bad_rows(planned, loader.dataset)
-            sums.append(self.runner.evaluate(step))
+            sums.append(self.runner.evaluate(self._for_objective(step, loader.dataset, training=False)))
             examples, count = examples + step.examples, count + self._objective.denominator(step)
             after_batch()
         totals = ranks.total([sum(torch.stack([each[name] for each in sums]).tolist()) for name in sums[0]])
