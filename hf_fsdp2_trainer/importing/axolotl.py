@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..recipe.constraints import Count, Positive
+from ..recipe.other_trainers import EXPLAINED
 from . import common
 from .axolotl_datasets import source_of
 from .draft import PeerKeys
@@ -39,7 +40,7 @@ _TRACKERS = {"use_tensorboard": "tensorboard", "use_mlflow": "mlflow", "use_come
 
 
 def translate(keys: PeerKeys) -> None:
-    method = keys.take("rl", str)
+    method = keys.take("rl", str, "").lower() or None
     if method not in (None, "dpo", "ipo", "orpo", "simpo"):
         keys.refuse("rl", f"{method} can't be done here. {common.CAN_DO}")
     keys.refuse_any(_CANNOT)
@@ -113,10 +114,10 @@ def _data(keys: PeerKeys, *, pairs: bool) -> None:
 
 
 def _adapter(keys: PeerKeys) -> None:
-    adapter = keys.take("adapter", str)
+    adapter = keys.take("adapter", str, "").lower() or None
     if adapter not in (None, "lora", "qlora"):
         keys.refuse("adapter", f"{adapter} can't be done here. Use lora or qlora, or leave it out.")
-    keys.change("adapter", "A lora section turns LoRA on.")
+    keys.change("adapter", EXPLAINED["adapter"])
     if keys.is_on("load_in_4bit") or adapter == "qlora":
         keys.draft.set("sharding.quantize", "nf4")
         keys.became("load_in_4bit", "sharding.quantize")

@@ -64,7 +64,7 @@ def has_vision_tower(name: str) -> bool:
 
 def local_file(keys: PeerKeys, key: str, name: str) -> str:
     if (found := keys.draft.find(name)) is None:
-        keys.change(key, f"There is no {name} here, so its path starts from the working directory. Check it.")
+        keys.change(key, f"{name} was not found. Check its path in the recipe.")
     return found or os.path.abspath(os.path.expanduser(name))
 
 

@@ -4,7 +4,7 @@ import re
 from typing import Literal
 
 from ..recipe.constraints import Count, Positive
-from ..recipe.other_trainers import RENAMED
+from ..recipe.other_trainers import EXPLAINED, RENAMED
 from . import common
 from .dataset_info import DatasetInfo
 from .draft import PeerKeys
@@ -36,7 +36,7 @@ _REASONS = {
 
 
 def translate(keys: PeerKeys) -> None:
-    stage = keys.take("stage", str, "sft")
+    stage = keys.take("stage", str, "sft").lower()
     if stage not in ("sft", "pt", "dpo"):
         keys.refuse("stage", f"{stage} can't be done here. {common.CAN_DO}")
     if keys.left.get("do_train") is False or "dataset" not in keys.left:
@@ -115,7 +115,7 @@ def _vision(keys: PeerKeys) -> None:
     }.items():
         if keys.take(key, bool, part != "language"):
             frozen.append(part)
-        elif part != "language" and keys.left.get("finetuning_type", "lora") == "lora":
+        elif part != "language" and str(keys.left.get("finetuning_type", "lora")).lower() == "lora":
             keys.change(key, "Adapters go on the language model alone, unless lora.target_modules names other layers.")
         keys.became(key, "model.freeze")
     draft.set("model.freeze", frozen)
@@ -123,10 +123,10 @@ def _vision(keys: PeerKeys) -> None:
 
 
 def _method(keys: PeerKeys) -> None:
-    draft, method = keys.draft, keys.take("finetuning_type", str, "lora")
+    draft, method = keys.draft, keys.take("finetuning_type", str, "lora").lower()
     if method not in ("lora", "full"):
         keys.refuse("finetuning_type", f"{method} can't be done here. Use lora or full.")
-    keys.change("finetuning_type", "A lora section turns LoRA on." if method == "lora" else "There is no lora section.")
+    keys.change("finetuning_type", EXPLAINED["finetuning_type"])
     if adapters := keys.names("adapter_name_or_path"):
         if len(adapters) > 1:
             keys.refuse("adapter_name_or_path", "Only one adapter can be trained on. Merge the others first.")

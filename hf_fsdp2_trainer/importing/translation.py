@@ -2,6 +2,7 @@
 
 import copy
 import io
+import json
 import os
 import textwrap
 from pathlib import Path
@@ -93,5 +94,6 @@ def _as_yaml(recipe: dict[str, Any]) -> str:
     # ASCII stays the same through any terminal's encoding.
     yaml.default_flow_style, yaml.allow_unicode, yaml.width = False, False, 1 << 20
     yaml.indent(sequence=4, offset=2)
-    yaml.dump(recipe, text)
+    # With no aliases, through which an override of one source would change another.
+    yaml.dump(json.loads(json.dumps(recipe, default=str)), text)
     return text.getvalue()
