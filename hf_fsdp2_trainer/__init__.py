@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from .parallel.parking import offload as offload
     from .recipe.data_config import DataConfig as DataConfig
     from .recipe.model_config import ModelConfig as ModelConfig
+    from .recipe.objective_config import ObjectiveConfig as ObjectiveConfig
     from .recipe.sharding_config import ShardingConfig as ShardingConfig
     from .runtime.cache_pytree import register_cache_pytree as register_cache_pytree
     from .trainer.core import FSDP2Trainer as FSDP2Trainer
@@ -21,6 +22,7 @@ _HOMES = {
     "FSDP2Trainer": ".trainer.core",
     "ModelConfig": ".recipe.model_config",
     "Seq2SeqTrainer": ".trainer.seq2seq",
+    "ObjectiveConfig": ".recipe.objective_config",
     "ShardingConfig": ".recipe.sharding_config",
     "Trainer": ".trainer.core",
     "offload": ".parallel.parking",

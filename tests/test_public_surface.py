@@ -13,7 +13,7 @@ SIGNATURES = {
     "FSDP2Trainer": "model=None, args=None, data_collator=None, train_dataset=None, eval_dataset=None, "
     "processing_class=None, model_init=None, compute_loss_func=None, compute_metrics=None, callbacks=None, "
     "optimizers=(None, None), optimizer_cls_and_kwargs=None, preprocess_logits_for_metrics=None, *, data=None, "
-    "sharding=None, peft_config=None, save_every_minutes=None, profile=False",
+    "sharding=None, peft_config=None, save_every_minutes=None, profile=False, objective=None",
     "FSDP2Trainer.from_recipe": "recipe, overrides=(), **kwargs",
     "FSDP2Trainer.offload": "self, to='cpu'",
     "FSDP2Trainer.close": "self",
@@ -30,6 +30,7 @@ FIELDS = {
     "max_length=4096, min_pixels=None, max_pixels=None, video_fps=2, max_frames=32, batch_size=32, "
     "batch_tokens=None, micro_batch_tokens=None, shuffle=True, on_bad_row='stop', cache_dir=None, "
     "metrics=[], eval_turns='last'",
+    "ObjectiveConfig": "name='sft', beta=None, loss='sigmoid', sft_weight=0, margin=None, reference=None",
     "ShardingConfig": "precision='auto', quantize=None, activation_checkpointing='full', activation_offload=False, "
     "cpu_offload=False, reshard_after_forward=True, replicas=1, compile=False, blocks=None, context_parallel=1, "
     "mlp_chunk_tokens=None",

@@ -22,7 +22,15 @@ def read_inputs(
     processor = load_processor(source, recipe.model)
     codec = make_codec(load_config(source), processor, recipe.data)
     seed = seed if data_seed is None else data_seed
-    prepared = prepare_data(recipe.data, processor, codec=codec, seed=seed, need_train=need_train, tolerant=tolerant)
+    prepared = prepare_data(
+        recipe.data,
+        processor,
+        codec=codec,
+        seed=seed,
+        need_train=need_train,
+        tolerant=tolerant,
+        pairs=recipe.objective.pairs,
+    )
     return source, tokenizer_of(processor), codec, prepared
 
 
@@ -30,14 +38,15 @@ def run(recipe: Recipe) -> int:
     args = checked_arguments(recipe)
     # First: a fault in the data should not wait for the weights.
     source, _, codec, prepared = read_inputs(recipe, args.seed, args.data_seed)
-    check_model_and_data(recipe, args, source, codec, prepared)
+    reference = check_model_and_data(recipe, args, source, codec, prepared)
     for side, examples in (("Training", prepared.train), ("Evaluation", prepared.eval)):
         if examples is not None:
             console.say(f"{side}: {count(len(examples), 'example')}, {int(examples.lengths.sum()):,} tokens")
     for note in prepared.notes:
         console.say(note)
     prepared.warn_of_dropped_calls()
-    fetch_weights(source)
+    for model in filter(None, (source, reference)):
+        fetch_weights(model)
     root = next(report.folder.parent for own in prepared.reports.values() for report in own)
     console.say(f"The model is in {source.folder}, and the tokens are in {root}.")
     console.say("Ready. Training needs no network now (HF_HUB_OFFLINE=1).")

@@ -17,7 +17,7 @@ from ..data.cache.store import StoredExamples
 from ..data.cache.workers import cores
 from ..data.read.values import count
 from ..data.types import MediaCodec
-from ..models.build import load_config
+from ..models.build import load_config, load_processor
 from ..models.limits import check_examples
 from ..models.source import Source
 from ..parallel.assembly import assemble
@@ -27,6 +27,7 @@ from ..runtime import console
 from ..runtime.errors import Failure
 from ..step.attention import check_splittable
 from ..trainer import arguments, preflight
+from ..trainer.reference_model import find_reference
 
 _DECODED_AT_ONCE = 16
 
@@ -49,9 +50,14 @@ def checked_arguments(recipe: Recipe) -> TrainingArguments:
 
 def check_model_and_data(
     recipe: Recipe, args: TrainingArguments, source: Source, codec: MediaCodec | None, prepared: Prepared
-) -> None:
+) -> Source | None:
+    """Returns `objective.reference`."""
     preflight.check_config(load_config(source))
-    prepared.check_lengths(recipe.data.for_group(recipe.sharding.context_parallel))
+    reference = None
+    if recipe.objective.reference:
+        processor = load_processor(source, recipe.model)
+        reference = find_reference(recipe.objective, recipe.model, load_config(source), processor)
+    prepared.check_lengths(recipe.data.for_group(recipe.sharding.context_parallel, recipe.objective.sequences))
     preflight.check_data(recipe.data, args, prepared.train, [prepared.eval] if prepared.eval is not None else [])
     if (model := _without_weights(recipe, source)) is not None:
         if recipe.sharding.context_parallel > 1:
@@ -62,6 +68,7 @@ def check_model_and_data(
     for examples in (prepared.train, prepared.eval):
         if codec is not None and examples:
             _check_media(examples, codec, skip=recipe.data.on_bad_row == "skip")
+    return reference
 
 
 def _check_media(examples: StoredExamples, codec: MediaCodec, *, skip: bool) -> None:

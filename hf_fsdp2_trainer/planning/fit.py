@@ -197,7 +197,7 @@ class Search:
     def _token_options(plan: Plan) -> list[dict[str, Any]]:
         """Fewer passes gather the weights less often. Each needs more memory than the one before."""
         job, batch = plan.job, plan.batch
-        if job.budget < job.data.max_length:  # the user's word on how long the examples are
+        if job.budget < job.data.max_length * job.objective.sequences:  # the user's word on how long the examples are
             return []
 
         def seconds(times: int) -> float:

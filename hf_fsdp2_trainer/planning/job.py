@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig, TrainingArguments
 
 from ..models.build import load_config
 from ..models.source import Source, locate
+from ..parallel.inference import blank_adapter, for_inference
 from ..recipe.loading import Recipe, bundled
 from ..recipe.model_config import ModelConfig
 
@@ -42,12 +43,24 @@ class Job(Recipe):
     @property
     def budget(self) -> int:
         """Tokens in one micro-batch, over all ranks that share it."""
-        return self.data.for_group(self.sharding.context_parallel).token_budget
+        return self.data.for_group(self.sharding.context_parallel, self.objective.sequences).token_budget
 
     @property
     def longest(self) -> int:
-        """Tokens in one example. Training refuses one that is longer than a micro-batch."""
-        return min(self.data.max_length, self.budget)
+        """Tokens in one example, which may be a pair. Training refuses one that is longer than a micro-batch."""
+        return min(self.data.max_length * self.objective.sequences, self.budget)
+
+    def of_reference(self) -> "Job":
+        """With the model that DPO's reference pass runs."""
+        if self.objective.reference is None:
+            return self
+        model = ModelConfig(self.objective.reference, trust_remote_code=self.model.trust_remote_code)
+        source = _bundled_source(model) or locate(model)
+        # A plan is for a GPU, where `auto` is `mixed`.
+        precision = "mixed" if self.sharding.precision == "auto" else self.sharding.precision
+        sharding = for_inference(replace(self.sharding, precision=precision))
+        lora = (blank := blank_adapter(sharding, source)) and {"r": blank.r}
+        return replace(self, model=model, source=source, config=load_config(source), sharding=sharding, lora=lora)
 
     def value(self, key: str) -> Any:
         section, name = key.split(".")

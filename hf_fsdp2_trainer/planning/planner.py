@@ -37,8 +37,18 @@ class Plan:
         return cls(job, trace(job))
 
     @cached_property
+    def reference(self) -> Trace | None:
+        """Of DPO's reference pass."""
+        return trace(self.job.of_reference(), scoring=True) if self.job.objective.name == "dpo" else None
+
+    def _peak(self, *, on_host: bool) -> dict[str, int]:
+        """Another model as the reference has the memory to itself, and may need more than training does."""
+        traces = filter(None, [self.trace, self.reference if self.job.objective.reference else None])
+        return max((peak(each.spans, on_host=on_host) for each in traces), key=lambda kinds: sum(kinds.values()))
+
+    @cached_property
     def breakdown(self) -> dict[str, int]:
-        return peak(self.trace.spans, on_host=False)
+        return self._peak(on_host=False)
 
     @property
     def peak_bytes(self) -> int:
@@ -56,7 +66,7 @@ class Plan:
     @cached_property
     def node_bytes(self) -> int:
         """Host memory for all the ranks of a node, while no save is running."""
-        return (PROCESS_BYTES + sum(peak(self.trace.spans, on_host=True).values())) * self.job.hardware.ranks_per_node
+        return (PROCESS_BYTES + sum(self._peak(on_host=True).values())) * self.job.hardware.ranks_per_node
 
     @property
     def save_bytes(self) -> int:
@@ -104,8 +114,10 @@ class Plan:
             sent["host"] += int(span.work.link_bytes * batch.runs(span))
         return {name: sent[name] for name in ("all_gather", "reduce_scatter", "all_reduce", ALL_TO_ALL, "host")}
 
-    def speed(self, gpu: Gpu | None = None, batch: Batch | None = None) -> Speed:
+    def speed(self, gpu: Gpu | None = None, batch: Batch | None = None, trace: Trace | None = None) -> Speed:
         """On the job's GPU. Settings for a job that names none are ranked on an H100."""
         job = self.job
         gpu = gpu or GPUS[job.hardware.gpu or "H100"]
-        return estimate(self.trace.spans, batch or self.batch, job.hardware, gpu, compiled=job.sharding.compile)
+        return estimate(
+            (trace or self.trace).spans, batch or self.batch, job.hardware, gpu, compiled=job.sharding.compile
+        )

@@ -11,6 +11,7 @@ from torch import nn
 
 from .. import optim
 from ..data.batch.loader import MicroBatch, Step, join
+from ..data.batch.pair_steps import as_pairs, as_two_rows
 from ..data.batch.prefixes import SharedPrefixes
 from ..data.types import Example
 from ..models import nf4
@@ -21,8 +22,8 @@ from ..parallel.assembly import assemble
 from ..parallel.mlp_chunks import why_not_chunkable
 from ..parallel.sharded_model import ShardedModel
 from ..runtime.errors import Failure, UserError
-from ..step.objective import CrossEntropy
 from ..step.pieces import Cutter
+from ..step.preference import AnswerLogProbs, objective_of
 from ..step.runner import StepRunner
 from ..weights.load import assign
 from ..weights.shards import model_tensors
@@ -48,10 +49,11 @@ class Trace:
     """Whether it takes `mlp_chunk_tokens`."""
 
 
-def trace(job: Job, *, gpu: bool = True, whole: bool = False) -> Trace:
+def trace(job: Job, *, gpu: bool = True, whole: bool = False, scoring: bool = False) -> Trace:
     """Load, two micro-batches, clipping and the optimizer, on the first of the job's ranks.
 
-    Without `gpu` it is traced as a CPU would run it. With `whole`, no block stands for others.
+    Without `gpu` it is traced as a CPU would run it. With `whole`, no block stands for others. With
+    `scoring`, the two micro-batches are those of DPO's reference pass, and nothing follows them.
     """
     optim.check(job.args, stochastic=job.sharding.precision == "bf16")
     precision = job.sharding.precision
@@ -64,7 +66,7 @@ def trace(job: Job, *, gpu: bool = True, whole: bool = False) -> Trace:
             sharded = assemble(
                 config, sharding, layout, peft_config=adapters, packed=True, freeze=job.model.freeze, source=source
             )
-            return _record(job, sharded, repeats, gpu)
+            return _record(job, sharded, repeats, gpu, scoring)
     except Failure:
         raise
     except Exception as error:
@@ -76,8 +78,8 @@ def trace(job: Job, *, gpu: bool = True, whole: bool = False) -> Trace:
         ) from error
 
 
-def _record(job: Job, sharded: ShardedModel, repeats: dict[str, int], gpu: bool) -> Trace:
-    model = sharded.model.train()
+def _record(job: Job, sharded: ShardedModel, repeats: dict[str, int], gpu: bool, scoring: bool) -> Trace:
+    model, group = sharded.model.train(not job.objective.pairs), sharded.layout.context
     sharded.load(skip=model_tensors(model).keys())
     stand_ins = {
         stack[STAND_IN]: repeats[part] for stack in sharded.stacks if (part := part_of_stack(model, stack)) in repeats
@@ -85,9 +87,8 @@ def _record(job: Job, sharded: ShardedModel, repeats: dict[str, int], gpu: bool)
     copies = dict.fromkeys(model.parameters(), 1)
     copies |= {weight: count for block, count in stand_ins.items() for weight in block.parameters()}
     trained = [weight for weight in copies if weight.requires_grad]
-    runner = StepRunner(sharded, CrossEntropy(), flash=gpu)
+    runner = StepRunner(sharded, AnswerLogProbs(group) if scoring else objective_of(job.objective, group), flash=gpu)
     batch = Cutter.of(sharded).piece(_heaviest_batch(job, packed=not runner.why_not_packed))
-    optimizer = _optimizer(job, sharded, trained, gpu)
 
     head = getattr(runner.head.module, "weight", None)
     recorder = Recorder(gpu=gpu, cpu_offload=sharded.sharding.cpu_offload, head_shape=getattr(head, "shape", None))
@@ -103,9 +104,34 @@ def _record(job: Job, sharded: ShardedModel, repeats: dict[str, int], gpu: bool)
     _mark_spans(recorder, sharded, stand_ins)
 
     tokens = sum(batch.lengths)
+    step = Step([batch, second], 2, 2 * tokens, 2 * tokens)
+    if scoring:
+        with recorder:
+            _load_largest(recorder, copies)
+            runner.evaluate(step)
+    saved = 0 if scoring else _record_training(job, runner, step, recorder, copies, gpu)
+    return Trace(
+        spans=recorder.finish(),
+        parameters=_count(copies, copies),
+        trainable_parameters=_count(copies, trained),
+        checkpoint_bytes=saved,
+        tokens=tokens,
+        with_images="pixel_values" in batch.inputs,
+        splittable=not runner.why_not_packed,
+        chunkable=not why_not_chunkable(model, sharded.language_blocks),
+    )
+
+
+def _record_training(
+    job: Job, runner: StepRunner, step: Step, recorder: Recorder, copies: dict[Any, int], gpu: bool
+) -> int:
+    """Returns the bytes of a checkpoint."""
+    sharded, model = runner.sharded, runner.sharded.model
+    trained = [weight for weight in copies if weight.requires_grad]
+    optimizer = _optimizer(job, sharded, trained, gpu)
     with recorder:
         _load_largest(recorder, copies)
-        loss = runner.train(Step([batch, second], 2, 2 * tokens, 2 * tokens))["loss"]
+        loss = runner.train(step)["loss"]
         recorder.begin(Span("update", repeats=_count(copies, trained) / sum(w.numel() for w in trained)))
         norm, _ = gradients.norm_and_loss(model, sharded.layout, loss)
         if job.args.max_grad_norm:
@@ -119,18 +145,7 @@ def _record(job: Job, sharded: ShardedModel, repeats: dict[str, int], gpu: bool)
     for weight, state in states.items():
         recorder.label(state, OPTIMIZER, copies[weight])
     saved = {weight: [weight, *([] if job.args.save_only_model else states[weight])] for weight in trained}
-    return Trace(
-        spans=recorder.finish(),
-        parameters=_count(copies, copies),
-        trainable_parameters=_count(copies, trained),
-        checkpoint_bytes=sum(
-            copies[weight] * each.numel() * each.itemsize for weight in trained for each in saved[weight]
-        ),
-        tokens=tokens,
-        with_images="pixel_values" in batch.inputs,
-        splittable=not runner.why_not_packed,
-        chunkable=not why_not_chunkable(model, sharded.language_blocks),
-    )
+    return sum(copies[weight] * each.numel() * each.itemsize for weight in trained for each in saved[weight])
 
 
 def _count(copies: dict[Any, int], weights: Iterable[Any]) -> int:
@@ -139,15 +154,20 @@ def _count(copies: dict[Any, int], weights: Iterable[Any]) -> int:
 
 def _heaviest_batch(job: Job, *, packed: bool) -> MicroBatch:
     """The token budget, filled with the longest examples. All tokens are labels, and all may be images."""
-    longest = job.longest
-    total = job.budget if packed else longest
-    total = min(total, (job.data.batch_size or total) * longest)
+    longest = min(job.data.max_length, job.budget)
+    total = min(job.budget, (job.data.batch_size or job.budget) * job.longest)
+    total = total if packed else longest * job.objective.sequences
     lengths = [min(longest, total - start) for start in range(0, total, longest)]
     zeros = [np.zeros(length, dtype=np.int64) for length in lengths]
     media = worst_case(job.config, job.data, total, job.sharding.context_parallel) or {}
     media.pop("labels", None)
     batch = join([Example(ids, ids, (), "") for ids in zeros], media)
-    return replace(batch, prefixes=SharedPrefixes.of_nothing(total)) if job.sharding.compile and packed else batch
+    if job.objective.pairs:
+        batch = as_pairs(batch, tuple(range(-(-len(lengths) // 2))))
+    if not packed:
+        return as_two_rows(batch) if job.objective.pairs else batch
+    # The heaviest pair shares next to nothing, and attention still makes its copies.
+    return replace(batch, prefixes=SharedPrefixes.of_nothing(total)) if job.sharding.compile or batch.pairs else batch
 
 
 def _optimizer(job: Job, sharded: ShardedModel, trained: list[nn.Parameter], gpu: bool) -> Any:

@@ -34,11 +34,14 @@ def as_json(plan: Plan) -> dict[str, Any]:
 
 def _estimate(plan: Plan) -> dict[str, Any]:
     speed, steps = plan.speed(), plan.job.args.max_steps
+    reference = {"reference_seconds": plan.speed(trace=plan.reference).step_seconds} if plan.reference else {}
+    hours = (speed.step_seconds + sum(reference.values())) / 3600
     return {
         "gpu": plan.job.hardware.gpu,
         **asdict(speed),
-        "hours_per_100m_tokens": 1e8 / speed.tokens_per_second / 3600,
-        "hours": steps * speed.step_seconds / 3600 if steps > 0 else None,
+        **reference,
+        "hours_per_100m_tokens": 1e8 / plan.batch.tokens * hours,
+        "hours": steps * hours if steps > 0 else None,
     }
 
 
@@ -88,6 +91,8 @@ def _speed(plan: Plan) -> str:
     hours = f"{guess['hours_per_100m_tokens']:.1f} h for 100M tokens"
     if guess["hours"] is not None:
         hours = f"{guess['hours']:.1f} h for {count(plan.job.args.max_steps, 'step')}"
+    if plan.reference:
+        hours += f", with {guess['reference_seconds']:.1f} s a step for the reference pass"
     return (
         f"an estimate for {guess['gpu']}: {guess['step_seconds']:.1f} s a step ({guess['waiting_share']:.0%} "
         f"of it waiting), {guess['tokens_per_second']:,.0f} tokens/s, {hours}"

@@ -19,6 +19,7 @@ from .constraints import Positive
 from .data_config import FILE_KINDS, DataConfig
 from .hardware_config import Hardware
 from .model_config import ModelConfig
+from .objective_config import ObjectiveConfig
 from .other_trainers import PEERS, equivalent
 from .sharding_config import ShardingConfig
 from .yaml_file import bundled as bundled
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 T = typing.TypeVar("T")
 _SECTIONS: dict[str, Any] = {
     "model": ModelConfig,
+    "objective": ObjectiveConfig,
     "data": DataConfig,
     "sharding": ShardingConfig,
     "hardware": Hardware,
@@ -61,6 +63,7 @@ class Recipe:
     profile: bool
     hardware: Hardware
     path: Path
+    objective: ObjectiveConfig = dataclasses.field(default_factory=ObjectiveConfig, kw_only=True)
 
     def peft_config(self) -> "LoraConfig | None":
         if self.lora is None:
@@ -160,6 +163,8 @@ def load_recipe(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
 def recipe_from(values: dict[str, Any], path: Path) -> Recipe:
     """`values` are what the file at `path` holds."""
     _refuse_unknown(path, "", values, _KEYS)
+    if isinstance(values.get("objective"), str):
+        values["objective"] = {"name": values["objective"]}
     for key in (*_SECTIONS, "lora", "training"):
         if not isinstance(values.get(key), dict | None):
             raise UserError(f"{path}: {key} is a section, and needs keys below it, not {values[key]!r}.")
@@ -171,15 +176,17 @@ def recipe_from(values: dict[str, Any], path: Path) -> Recipe:
             raise UserError(f"{path}: {key} is required. Add it to the recipe, or pass {key}=...")
     _look_beside(values, path.absolute().parent)
     sections = {
-        key: _validated(path, key, kind, _lower_choices(values.get(key) or {})) for key, kind in _SECTIONS.items()
+        key: _validated(path, key, kind, _lower_choices(key, values.get(key) or {})) for key, kind in _SECTIONS.items()
     }
     lora, evaluates = values.get("lora"), sections["data"].eval is not None
     adapter = Path(sections["model"].name, "adapter_config.json")
     if sections["sharding"].quantize and lora is None and not adapter.is_file():
         raise UserError(f"{path}: sharding.quantize freezes the weights that it packs, so it needs a lora section.")
+    sections["objective"].check(sections["data"])
+    rates = (1e-6, 1e-5) if sections["objective"].pairs else (1e-5, 1e-4)
     defaults = {
         "num_train_epochs": 1,
-        "learning_rate": 1e-5 if lora is None else 1e-4,
+        "learning_rate": rates[lora is not None],
         "warmup_steps": 0.03,
         "logging_steps": 1,
         "logging_nan_inf_filter": False,
@@ -214,8 +221,9 @@ def _refuse_unknown(path: Path, section: str, values: dict[str, Any], known: Seq
             raise UserError(f"{path}: there is no key {prefix}{key}.{advice}")
 
 
-def _lower_choices(section: dict[str, Any]) -> dict[str, Any]:
-    choices = ("precision", "quantize", "activation_checkpointing", "train_on", "on_bad_row", "eval_turns")
+def _lower_choices(name: str, section: dict[str, Any]) -> dict[str, Any]:
+    choices = ["precision", "quantize", "activation_checkpointing", "train_on", "on_bad_row", "eval_turns"]
+    choices += ["name", "loss"] * (name == "objective")
     return {
         key: value.lower() if key in choices and isinstance(value, str) else value for key, value in section.items()
     }
@@ -262,8 +270,9 @@ def _look_beside(values: dict[str, Any], folder: Path) -> None:
         file = f"{module.removesuffix('.py')}.py"
         return f"{found(file)}:{function}" if colon and found(file) != file else value
 
-    for section, key in (("model", "name"), ("model", "chat_template"), ("data", "train"), ("data", "eval")):
-        if key in values[section]:
+    for place in ("model.name", "model.chat_template", "objective.reference", "data.train", "data.eval"):
+        section, key = place.split(".")
+        if key in (values.get(section) or {}):
             values[section][key] = source(values[section][key])
     if isinstance(metrics := values["data"].get("metrics"), list | str):
         values["data"]["metrics"] = [metric(each) for each in ([metrics] if isinstance(metrics, str) else metrics)]

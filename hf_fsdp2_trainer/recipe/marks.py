@@ -8,11 +8,13 @@ from transformers import TrainingArguments
 
 from .data_config import DataConfig
 from .model_config import ModelConfig
+from .objective_config import ObjectiveConfig
 from .sharding_config import ShardingConfig
 from .training_fields import REFUSED, TRANSLATED
 
 SECTIONS: dict[str, Any] = {
     "model": ModelConfig,
+    "objective": ObjectiveConfig,
     "data": DataConfig,
     "sharding": ShardingConfig,
     "training": TrainingArguments,

@@ -17,7 +17,7 @@ _MOST_VALUES = 100_000
 _MOST_LEVELS = 32
 _TEXT_KEYS = {
     *("model.name", "model.revision", "model.chat_template", "data.system", "data.cache_dir"),
-    *("training.output_dir", "training.run_name"),
+    *("training.output_dir", "training.run_name", "objective.reference"),
 }
 _RIVALS = {"data.batch_size": "batch_tokens", "data.batch_tokens": "batch_size"}
 
@@ -138,6 +138,8 @@ def override(values: dict[str, Any], overrides: Sequence[str]) -> None:
                 home[parent] = {}
             elif parents[:depth] in (["data", "train"], ["data", "eval"]) and isinstance(home[parent], str):
                 home[parent] = {"path": home[parent]}
+            elif parents[:depth] == ["objective"] and isinstance(home[parent], str):
+                home[parent] = {"name": home[parent]}
             elif not isinstance(home[parent], dict):
                 raise UserError(f"{item}: {'.'.join(parents[:depth])} has no keys of its own. Set it whole.")
             home[parent] = dict(home[parent])  # An alias may share it with another key.

@@ -1,6 +1,6 @@
 """What a step minimises."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
 from torch import Tensor
 
@@ -20,9 +20,6 @@ class Objective(Protocol):
     def sums(self, head: ChunkedHead, batch: MicroBatch) -> dict[str, Tensor]:
         """One micro-batch's summed `loss`, from one forward pass. Other keys are metrics, and are divided alike."""
 
-    def settings(self) -> dict[str, Any]:
-        """What a resume must compare, by its key in a recipe."""
-
 
 class CrossEntropy:
     """Supervised fine-tuning: the mean over the step's labelled tokens."""
@@ -32,6 +29,3 @@ class CrossEntropy:
 
     def sums(self, head: ChunkedHead, batch: MicroBatch) -> dict[str, Tensor]:
         return {"loss": head.cross_entropy(batch.inputs, batch.positions, batch.targets)}
-
-    def settings(self) -> dict[str, Any]:
-        return {}

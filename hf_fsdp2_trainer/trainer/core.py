@@ -32,10 +32,11 @@ from ..parallel import gradients, oom, parking
 from ..parallel.layout import Layout
 from ..recipe.data_config import DataConfig
 from ..recipe.loading import Recipe, load_recipe
+from ..recipe.objective_config import ObjectiveConfig
 from ..recipe.sharding_config import ShardingConfig
 from ..runtime import activity, cache_pytree, devices, ranks
 from ..runtime.errors import UserError
-from ..step.objective import CrossEntropy, Objective
+from ..step.preference import objective_of
 from ..weights.shards import reshard
 from . import arguments, optimizer_setup, rank_check
 from .collated_feed import CollatedFeed, collated_loader
@@ -47,6 +48,8 @@ from .metrics_file import MetricsFile
 from .model_factory import ModelFactory
 from .packed_data import PackedData
 from .packed_feed import PackedFeed, check_packable
+from .pair_feed import DpoFeed, PairFeed
+from .reference_model import ReferenceModel, find_reference
 from .subclass_support import SubclassSupport
 
 
@@ -61,6 +64,7 @@ class FSDP2Trainer(transformers.Trainer):
         peft_config: Adapters to add, such as a `LoraConfig`.
         save_every_minutes: Checkpoints by the clock, as well as by `args.save_strategy`.
         profile: Write a trace of three steps to `output_dir`.
+        objective: What to minimise, such as `"dpo"`. The default is the supervised loss. Others need `data`.
     """
 
     # The stock constructor sets these.
@@ -93,6 +97,7 @@ class FSDP2Trainer(transformers.Trainer):
         peft_config: PeftConfig | None = None,
         save_every_minutes: float | None = None,
         profile: bool = False,
+        objective: ObjectiveConfig | str | None = None,
         _recipe: Recipe | None = None,
         _load_late: bool = False,
         _support: SubclassSupport | None = None,
@@ -103,6 +108,8 @@ class FSDP2Trainer(transformers.Trainer):
         self.compute_loss_func, self.model_init, self._recipe = compute_loss_func, model_init, _recipe
         packed, own_optimizer = data is not None, optimizers[0] is not None
         arguments.check(args, packed=packed, seq2seq=isinstance(self, transformers.Seq2SeqTrainer))
+        objective = ObjectiveConfig.of(objective)
+        objective.check(data)
         sharding, stock_compute = arguments.sharding_for(args, sharding, packed=packed)
         own = own_optimizer or optimizer_cls_and_kwargs is not None
         optimizer_setup.check_optimizer(args, stochastic=sharding.precision == "bf16", own=own)
@@ -119,7 +126,12 @@ class FSDP2Trainer(transformers.Trainer):
 
         # 2. Join them, and see that they were started alike.
         device = devices.start(args.device.type, args.ddp_timeout)
-        self._configs = {"model": arguments.model_section(model), "data": data, "sharding": sharding}
+        self._configs = {
+            "model": arguments.model_section(model),
+            "objective": objective,
+            "data": data,
+            "sharding": sharding,
+        }
         rank_check.compare_settings(self._configs | {"training": args}, peft_config, save_every_minutes)
         self._layout = Layout.of(device, sharding.replicas, sharding.context_parallel)
         arguments.agree_on_output_dir(args)
@@ -132,15 +144,16 @@ class FSDP2Trainer(transformers.Trainer):
         model, source = self._factory.find(super().call_model_init() if model is None else model, args)
         self._configs["model"] = named = arguments.model_section(model)
         rank_check.compare_files(named.name, source)
-        self._objective: Objective = CrossEntropy()
         self._feed: Feed = CollatedFeed(self._meter)
         self._data = data
         if data is not None:
             rank_check.compare_rows(train_dataset=train_dataset, eval_dataset=eval_dataset)
-            data = data.for_group(sharding.context_parallel)
-            examples = PackedData(data, args, model, source, processing_class, train_dataset, eval_dataset)
+            data = data.for_group(sharding.context_parallel, objective.sequences)
+            examples = PackedData(
+                data, args, model, source, processing_class, train_dataset, eval_dataset, pairs=objective.pairs
+            )
             train_dataset, eval_dataset, processing_class = examples.train, examples.eval, examples.processor
-            self._feed = PackedFeed(examples, self._objective, self._meter)
+            self._feed = self._packed_feed(examples, objective, source)
 
         # 4. Shard the model.
         set_seed(args.seed)  # adapters start the same whether or not the data was in the cache
@@ -182,8 +195,8 @@ class FSDP2Trainer(transformers.Trainer):
         if _support is not None:
             _support.attach(self._factory, self._feed, self.accelerator, args)
 
-        # 6. Read the weights, unless a checkpoint may have them.
-        if not (_load_late or ranks.on_main(lambda: may_resume(args))):
+        # 6. Read the weights, unless a checkpoint may have them or a reference needs the memory first.
+        if not (_load_late or objective.reference or ranks.on_main(lambda: may_resume(args))):
             self._load_weights()
 
     @classmethod
@@ -199,6 +212,7 @@ class FSDP2Trainer(transformers.Trainer):
             sharding=recipe.sharding,
             save_every_minutes=recipe.save_every_minutes,
             profile=recipe.profile,
+            objective=kwargs.pop("objective", recipe.objective),
             _recipe=recipe,
             **kwargs,
         )
@@ -293,6 +307,7 @@ class FSDP2Trainer(transformers.Trainer):
         """The shards are where they belong, which with CPU offload is not the device."""
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        self._feed.before_resume(resume_from_checkpoint)
         self._checkpointer.load_weights(resume_from_checkpoint, self.sharded)
 
     def get_train_dataloader(self) -> Any:
@@ -329,13 +344,14 @@ class FSDP2Trainer(transformers.Trainer):
         return self._checkpointer.begin(self.state, steps_per_epoch, self.sharded, self.processing_class)
 
     def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
-        self._load_weights()
         describe_model(self.sharded)
         self._feed.summarise(max_steps)
         if self._recipe is not None:
-            filled = replace(self._recipe, sharding=self.sharded.sharding)
+            filled = replace(self._recipe, sharding=self.sharded.sharding, objective=self._configs["objective"])
             ranks.on_main(self._checkpointer.guard)
             ranks.on_main(lambda: filled.write(Path(self.args.output_dir, "recipe.yaml"), self.args))
+        self._feed.before_first_step()
+        self._load_weights()
         reshard(self.model)
         prepared = super()._prepare_for_training(max_steps, *args, **kwargs)
         optimizer_setup.check_holds_shards(self.optimizer, self.model)
@@ -530,6 +546,17 @@ class FSDP2Trainer(transformers.Trainer):
     def _plain_optimizer(self) -> Any:
         return optim.unwrapped(self.optimizer)
 
+    def _packed_feed(self, examples: PackedData, config: ObjectiveConfig, source: Source | None) -> PackedFeed:
+        parts = examples, objective_of(config, self._layout.context), self._meter
+        if config.name != "dpo":
+            return PairFeed(*parts) if config.pairs else PackedFeed(*parts)
+        model = self._configs["model"]
+        other = find_reference(config, model, examples.model_config, examples.processor)
+        reference = ReferenceModel(
+            other, source and partial(self._factory.build, model, self.args, source), self.args.seed
+        )
+        return DpoFeed(*parts, self.args, self._checkpointer, reference)
+
     def _has_own_loss(self) -> bool:
         return type(self).compute_loss is not FSDP2Trainer.compute_loss or self.compute_loss_func is not None
 
@@ -543,7 +570,10 @@ class FSDP2Trainer(transformers.Trainer):
             self._feed.weights_are_loaded()
 
     def _out_of_memory(self, error: BaseException) -> str:
-        return oom.explain(error, self.sharded.sharding, self._data, model=self.model, optimizer=self._plain_optimizer)
+        held = {"model": self.model, "optimizer": self._plain_optimizer}
+        return oom.explain(
+            error, self.sharded.sharding, self._data, **held, sequences=self._configs["objective"].sequences
+        )
 
     @contextmanager
     def _running(self, everyone: str | None = None) -> Iterator[None]:
@@ -566,7 +596,7 @@ class FSDP2Trainer(transformers.Trainer):
         optimizer, scheduler = [each if by_user else None for each, by_user in zip(made, self._user_made, strict=True)]
         own = identity.describe_own_optimizer(optimizer, scheduler, self.optimizer_cls_and_kwargs)
         own |= self._support.settings(self.args) if self._support else {}
-        data = self._feed.describe(self.train_dataset, self.args) | self._objective.settings()
+        data = self._feed.describe(self.train_dataset, self.args)
         return identity.describe_run(self.model, source, self._configs | {"training": self.args}, data, own)
 
 

@@ -31,7 +31,7 @@ class PackedData:
         train_rows: Any,
         eval_rows: Any,
         *,
-        pairs: bool = False,
+        pairs: bool,
     ) -> None:
         for name, rows in (("train", train_rows), ("eval", eval_rows)):
             if rows is not None and getattr(config, name) is not None:

@@ -11,7 +11,7 @@ from .core import FSDP2Trainer
 from .subclass_support import SubclassSupport
 
 _SUPPORT = "_hf_fsdp2_support"
-_KEYWORDS = ("data", "sharding", "peft_config", "save_every_minutes", "profile")
+_KEYWORDS = ("data", "sharding", "peft_config", "save_every_minutes", "profile", "objective")
 
 _OWN_LOOP = "A loop of its own would miss the steps that keep the ranks together. Use shard_model() for such a loop."
 _OWN_FILES = "Each rank holds only shards, so this would never be called. Write extra files in a callback's on_save."

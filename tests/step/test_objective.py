@@ -1,10 +1,9 @@
-"""An objective decides the loss, the metrics and what a resume compares, and nothing else has to know it."""
+"""An objective decides the loss and the metrics, and nothing else has to know it."""
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hf_fsdp2_trainer.runtime.errors import UserError
 from hf_fsdp2_trainer.trainer import core
 from tests import reference, tiny
 from tests.checkpoint.runs import finish, make, metrics, numbered_chats, write_recipe
@@ -14,17 +13,12 @@ from tests.ranks import run_ranks
 class PerExample:
     """The summed loss of an example, averaged over the step's examples."""
 
-    weight = 1.0
-
     def denominator(self, step):
         return step.examples
 
     def sums(self, head, batch):
         loss = head.cross_entropy(batch.inputs, batch.positions, batch.targets)
-        return {"loss": self.weight * loss, "labels": torch.tensor(float(len(batch.targets)))}
-
-    def settings(self):
-        return {"objective.weight": self.weight}
+        return {"loss": loss, "labels": torch.tensor(float(len(batch.targets)))}
 
 
 def test_another_objective_trains_evaluates_and_resumes(tmp_path):
@@ -32,14 +26,10 @@ def test_another_objective_trains_evaluates_and_resumes(tmp_path):
     settings = ["data.shuffle=false", "data.micro_batch_tokens=110", "training.eval_on_start=true"]
 
     def work():
-        core.CrossEntropy = PerExample
+        core.objective_of = lambda *_: PerExample()
         finish(make(recipe, tmp_path / "first", *settings, "training.max_steps=1"))
         rare = [*settings, "training.logging_steps=3"]
         finish(make(recipe, tmp_path / "rare", *rare), stop_at=2)
-        PerExample.weight = 2.0
-        with pytest.raises(UserError, match=r"objective\.weight was 1\.0 and is now 2\.0"):
-            finish(make(recipe, tmp_path / "rare", *rare))
-        PerExample.weight = 1.0
         finish(make(recipe, tmp_path / "rare", *rare), stop_at=3)
 
     run_ranks(2, work)

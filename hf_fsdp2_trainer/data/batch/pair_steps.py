@@ -19,7 +19,8 @@ class PairSteps(Steps):
     def _joined(self, found: Decoded) -> MicroBatch:
         packed = self.budget is not None
         sides: list[Example] = []
-        decoded, keys = [], []
+        decoded: list[dict[str, Any]] = []
+        keys: list[np.ndarray] = []
         for index, pair, prompt in found:
             shared = int(self.examples.shared_lengths[index])
             for number, side in enumerate(pair.sequences if packed else _padded(pair)):

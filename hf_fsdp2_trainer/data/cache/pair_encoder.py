@@ -20,7 +20,7 @@ class PairEncoder(RowEncoder):
         findings.note_unused([name for name in rows[0].unused() if name in rows[1].unused()])
         chats = read_pair(rows, system=self.config.system, sees=self._placer is not None)
         limit = f"data.max_length={self.config.max_length}"
-        sides = []
+        sides: list[EncodedExample] = []
         for side, chat in zip(SIDES, chats, strict=True):
             cut_before = findings.cut_tokens
             example = self._chat(chat, folders, findings, questions and not sides)

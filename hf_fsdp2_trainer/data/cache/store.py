@@ -79,7 +79,7 @@ def _pack(example: EncodedExample, root: Path) -> bytes:
         blobs.extend(source)
         return [len(blobs) - len(source), len(blobs)]
 
-    media = max((each.media for each in (example, *example.questions)), key=len)  # Each starts with the shorter ones.
+    media = max([example.media, *(each.media for each in example.questions)], key=len)  # Each starts with shorter ones.
     head: dict[str, Any] = {
         "media": [
             [one.kind, one.name, isinstance(one.source, tuple), [source_entry(s) for s in one.files]] for one in media

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from .values import is_blank, key_of
+from .values import fields_of, is_blank, key_of
 
 SIDES = ("chosen", "rejected")
 _ANSWERS = (SIDES, ("chosen_response", "rejected_response"), ("preferred_output", "non_preferred_output"))
@@ -32,7 +32,11 @@ def unfolded(fields: dict[str, Any], columns: Mapping[str, str]) -> dict[str, An
         ):
             return {"instruction": fields["instruction"], "chosen": chosen, "rejected": rejected} | rest
         case {"input": {"messages": messages, **asked}, "preferred_output": _}:  # OpenAI's
-            return {key: fields[key] for key in fields.keys() - {"input"}} | {"prompt": messages} | asked
+            return (
+                {key: fields[key] for key in fields.keys() - {"input"}}
+                | {"prompt": messages}
+                | fields_of(asked, '"input"')
+            )
         case {"chosen": str(), "rejected": str()} if columns.keys().isdisjoint(("text", "completion")):
             if all((start := _SPEAKER.match(fields[side])) and start[1] == "Human" for side in SIDES):
                 return fields | {side: _dialogue(fields[side]) for side in SIDES}
