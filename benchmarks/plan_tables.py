@@ -21,9 +21,12 @@ RECIPES = {
     "llama-70b-full-offload": "mixed precision, CPU offload",
     "llama-70b-lora": "LoRA, bf16 base",
     "llama-70b-qlora": "LoRA, 4-bit base",
+    "llama-70b-full-1node-128k": "131,072 tokens an example, context parallelism",
+    "llama-70b-lora-128k": "LoRA, 131,072 tokens an example",
     "qwen2-vl-72b-full": "mixed precision, AdamW",
     "qwen2-vl-72b-full-1node": "bf16 with stochastic rounding, 8-bit states",
     "qwen2-vl-72b-lora": "LoRA, bf16 base",
+    "qwen2-vl-72b-lora-32k": "LoRA, 32,768 tokens of video an example",
     "llama-8b-full": "mixed precision, AdamW",
     "qwen2-vl-7b-lora": "LoRA, bf16 base",
 }

@@ -21,6 +21,9 @@ GPUS = {
     "qwen2-vl-72b-full": 32,
     "qwen2-vl-72b-full-1node": 8,
     "qwen2-vl-72b-lora": 4,
+    "llama-70b-lora-128k": 8,
+    "llama-70b-full-1node-128k": 8,
+    "qwen2-vl-72b-lora-32k": 8,
     "llama-8b-full": 2,
     "qwen2-vl-7b-lora": 1,
 }
@@ -55,6 +58,11 @@ def test_it_fits_at_its_real_size(name):
         assert 28 < plan["host_bytes"] * 8 / plan["parameters"] < 31
 
 
+@pytest.mark.slow
+def test_seventy_billion_fit_one_node_at_twice_the_length():
+    assert plan_json("llama-70b-full-1node-128k", "data.max_length=262144")["fits"]
+
+
 def test_one_gpu_is_too_few_for_llama_8b():
     assert not plan_json("llama-8b-full", "hardware.gpus=1")["fits"]
 
@@ -72,11 +80,17 @@ def test_each_trains_with_a_tiny_model_and_data(tmp_path, family):
         tiny.write_jsonl(tmp_path / name, part) for name, part in [("a.jsonl", rows), ("b.jsonl", rows[:2])]
     )
     swaps = [f"model.name={model}", f"data.train={train}", f"data.eval={held_out}", "data.batch_size=4"]
+    long = ["sharding.context_parallel=2"]
+    if family == "qwen2-vl":
+        tiny_vision.write_video(tmp_path / "clip.mp4")
+        clips = [{"videos": ["clip.mp4"], "prompt": f"Frame {n}?", "completion": str(n)} for n in range(12)]
+        long += [f"data.{side}={tiny.write_jsonl(tmp_path / 'clips.jsonl', clips)}" for side in ("train", "eval")]
     names = [name for name in GPUS if name.startswith(family)]
 
     def work():
         for name in names:
-            trainer = FSDP2Trainer.from_recipe(name, [*swaps, f"training.output_dir={tmp_path / name}"])
+            own = long if name.endswith("k") else []
+            trainer = FSDP2Trainer.from_recipe(name, [*swaps, *own, f"training.output_dir={tmp_path / name}"])
             trainer.run_to_end()
             trainer.close()
 
