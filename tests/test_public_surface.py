@@ -25,7 +25,8 @@ SIGNATURES = {
     "with_fsdp2": "cls",
 }
 FIELDS = {
-    "ModelConfig": "name='m', revision=None, chat_template=None, trust_remote_code=False, freeze=[], learning_rates={}",
+    "ModelConfig": "name='m', revision=None, chat_template=None, trust_remote_code=False, freeze=[], "
+    "learning_rates={}, config={}",
     "DataConfig": "train=None, eval=None, eval_generations=0, columns={}, system=None, train_on='assistant', "
     "max_length=4096, min_pixels=None, max_pixels=None, video_fps=2, max_frames=32, batch_size=32, "
     "batch_tokens=None, micro_batch_tokens=None, shuffle=True, on_bad_row='stop', cache_dir=None, "

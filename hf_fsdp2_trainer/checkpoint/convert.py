@@ -11,7 +11,7 @@ import torch
 import transformers
 from peft import PeftConfig, get_peft_model
 
-from ..models.build import refuse_quantised
+from ..models.build import BASE_CONFIG, refuse_quantised
 from ..models.names import peft_name, plain_name
 from ..models.source import Source, locate, source_at_hand
 from ..recipe.model_config import ModelConfig
@@ -91,7 +91,7 @@ def _from_checkpoint(checkpoint: Checkpoint, to: Destination, merge: bool) -> st
 
 
 def _from_adapter(folder: Path, to: Destination, merge: bool) -> str:
-    adapter, files = open_adapter(folder), small.read_files(folder, (*small.PATTERNS, ADAPTER_CONFIG))
+    adapter, files = open_adapter(folder), small.read_files(folder, (*small.PATTERNS, ADAPTER_CONFIG, BASE_CONFIG))
     if not merge:
         write_adapter(to, adapter, files, None)
         return "adapter"
@@ -101,6 +101,7 @@ def _from_adapter(folder: Path, to: Destination, merge: bool) -> str:
         raise UserError(f"{folder / ADAPTER_CONFIG} is not JSON: {error}") from None
     base = _base(settings.get("base_model_name_or_path"), settings.get("revision"), to.folder)
     files = small.overlaid(small.read_files(base.folder), files)
+    files[CONFIG] = files.get(BASE_CONFIG, files[CONFIG])
     head = _HEADS.get(settings.get("task_type"))
     model = _empty_model(files[CONFIG], head and f"AutoModelFor{head}", **_resized(adapter, head))
     if model is None:

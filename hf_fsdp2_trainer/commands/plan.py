@@ -3,6 +3,7 @@
 from json import dumps
 from typing import Any
 
+from ..models.overrides import warn_of_untrained_positions
 from ..planning import wording
 from ..planning.fit import CHANGES_NUMBERS, MOST_GPUS, Search
 from ..planning.job import Job
@@ -13,6 +14,7 @@ from ..runtime.console import printable, say, size
 
 def run(recipe: Recipe, *, json: bool = False, fit: bool = False) -> int:
     plan = Plan.of(Job.of(recipe))
+    warn_of_untrained_positions(plan.job.config, recipe.data.max_length)
     advice = "" if plan.fits else "Add --fit to look for settings that do."
     extra: dict[str, Any] = {}
     if fit:

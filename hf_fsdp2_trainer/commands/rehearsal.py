@@ -52,7 +52,7 @@ def check_model_and_data(
     recipe: Recipe, args: TrainingArguments, source: Source, codec: MediaCodec | None, prepared: Prepared
 ) -> Source | None:
     """Returns `objective.reference`."""
-    preflight.check_config(load_config(source))
+    preflight.check_config(load_config(source), recipe.data)
     reference = None
     if recipe.objective.reference:
         processor = load_processor(source, recipe.model)

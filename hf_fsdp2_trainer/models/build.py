@@ -1,12 +1,14 @@
 """A model's config, its processor, and the model itself with no weights."""
 
 import copy
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from accelerate import init_empty_weights
+from huggingface_hub.errors import StrictDataclassError
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig
@@ -15,15 +17,39 @@ from ..data.types import tokenizer_of
 from ..recipe.model_config import ModelConfig
 from ..runtime.errors import UserError
 from .families import has_tower
+from .overrides import overridden
 from .parameters import set_tensors
 from .source import Source
 
+BASE_CONFIG = "base_config.json"
+"""In an adapter's folder: the config.json that it was trained under, where that is not its base model's own."""
+
 
 def load_config(source: Source) -> Any:
-    """For a model that is to be built from its files."""
+    """For a model that is to be built from its files, with `model.config` applied."""
     config = _read_config(source)
     refuse_quantised(config, source.name)
-    return config
+    if not source.overrides:
+        return config
+    values = json.loads(changed_config(source) or b"")
+    try:
+        return type(config).from_dict(values, name_or_path=config.name_or_path)
+    except (KeyError, TypeError, ValueError, StrictDataclassError) as error:
+        raise UserError(f"model.config: transformers refuses these values. {error}") from None
+
+
+def changed_config(source: Source) -> bytes | None:
+    """The text of the model's config, unless that is the config.json in its folder."""
+    path = _config_path(source)
+    if not source.overrides:
+        return path.read_bytes() if path.name == BASE_CONFIG else None
+    values = overridden(json.loads(path.read_bytes()), _read_config(source), source.overrides)
+    return (json.dumps(values, indent=2, default=str) + "\n").encode()
+
+
+def _config_path(source: Source) -> Path:
+    own = source.adapter and source.adapter / BASE_CONFIG
+    return own if own and own.is_file() else source.folder / "config.json"
 
 
 def refuse_quantised(config: Any, name: str) -> None:
@@ -37,14 +63,18 @@ def refuse_quantised(config: Any, name: str) -> None:
 
 
 def _read_config(source: Source) -> Any:
+    path = _config_path(source)
     try:
-        return AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
+        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
+        if path.name != BASE_CONFIG:
+            return config
+        return type(config).from_dict(json.loads(path.read_bytes()), name_or_path=config.name_or_path)
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
             raise UserError(
                 f"{source.name} brings Python code of its own. Read it, then set model.trust_remote_code=true."
             ) from None
-        raise UserError(f"{source.name}: config.json can't be read. {error}") from None
+        raise UserError(f"{source.name}: {path.name} can't be read. {error}") from None
 
 
 def load_processor(source: Source, config: ModelConfig) -> Any:

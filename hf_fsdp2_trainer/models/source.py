@@ -4,7 +4,7 @@ import atexit
 import json
 import shutil
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,13 +39,15 @@ class Source:
     trust_remote_code: bool = False
     adapter: Path | None = None
     """A PEFT adapter that goes on top. The other fields then describe its base model."""
+    overrides: dict[str, Any] = field(default_factory=dict, hash=False)
+    """Of config.json: the recipe's `model.config`."""
 
 
 def locate(config: ModelConfig) -> Source:
     """Find the model. Rank 0 asks the Hub, and sends the small files to ranks that can't see them."""
     source = ranks.on_main(lambda: _find(config))
     adapter = source.adapter and _visible(source.adapter, "adapter_config.json")
-    return replace(source, folder=_visible(source.folder, "config.json"), adapter=adapter)
+    return replace(source, folder=_visible(source.folder, "config.json"), adapter=adapter, overrides=config.config)
 
 
 def _find(config: ModelConfig) -> Source:

@@ -82,4 +82,4 @@ def _bundled_source(model: ModelConfig) -> Source | None:
     name = json.loads((folder / "names.json").read_text()).get(model.name)
     if name is None or model.revision is not None or Path(model.name).is_dir():
         return None
-    return Source(model.name, None, folder / name)
+    return Source(model.name, None, folder / name, overrides=model.config)

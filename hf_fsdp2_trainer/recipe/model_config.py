@@ -1,7 +1,7 @@
 """The `model` section of a recipe."""
 
 from dataclasses import field
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic.dataclasses import dataclass
 
@@ -25,3 +25,5 @@ class ModelConfig:
     """Parts that are not trained."""
     learning_rates: dict[Part, Positive] = field(default_factory=dict)
     """Parts that are trained at a rate of their own."""
+    config: dict[str, Any] = field(default_factory=dict)
+    """Overrides of config.json, such as `{rope_parameters: {rope_type: yarn, factor: 4}}`. The result keeps them."""

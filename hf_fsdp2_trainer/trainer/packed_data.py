@@ -39,7 +39,7 @@ class PackedData:
         self.config, self.processor = config, _processor_for(model, source, processor)
         self._pairs = pairs
         self.model_config = model_config = load_config(source) if source else unwrap(model).config
-        preflight.check_config(model_config)
+        preflight.check_config(model_config, config)
         self.codec = make_codec(model_config, self.processor, config)
         named = eval_rows if isinstance(eval_rows, dict) else None
         prepared = prepare_data(

@@ -6,11 +6,13 @@ from transformers import PreTrainedConfig, TrainingArguments
 
 from ..data.batch.schedule import batch_size_of
 from ..data.cache.store import StoredExamples
+from ..models.overrides import warn_of_untrained_positions
 from ..recipe.data_config import DataConfig
 from ..runtime.errors import UserError
 
 
-def check_config(config: PreTrainedConfig) -> None:
+def check_config(config: PreTrainedConfig, data: DataConfig) -> None:
+    warn_of_untrained_positions(config, data.max_length)
     if getattr(config.get_text_config(), "output_router_logits", False):
         raise UserError(
             "The model's output_router_logits adds a balancing loss that would depend on how examples are "

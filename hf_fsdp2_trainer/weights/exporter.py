@@ -13,6 +13,7 @@ import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from torch import nn
 
+from ..models.build import BASE_CONFIG
 from ..models.names import active_adapters, adapters_of, peft_name, plain_name
 from ..models.source import Source
 from ..runtime.console import warn
@@ -180,7 +181,7 @@ def write_adapter(to: Destination, tensors: Mapping[str, Stored], files: Files, 
         files[ADAPTER_CONFIG] = small.with_values(files[ADAPTER_CONFIG], **origin)
     # An older result goes, but not the adapter's own base model, nor a model of someone else's.
     spare = (source and source.folder.resolve() == to.folder.resolve()) or not was_exported(to.folder)
-    stale = (ADAPTER_CONFIG, "adapter_model.*") if spare else _stale(to.folder, files)
+    stale = (ADAPTER_CONFIG, BASE_CONFIG, "adapter_model.*") if spare else _stale(to.folder, files)
     weights = {key: _finite(key, each, to.dtype, may_be_infinite="lora_" not in key) for key, each in tensors.items()}
     _publish(to, {"adapter_model.safetensors": weights}, files, stale)
 
@@ -209,7 +210,7 @@ def _stale(out: Path, files: Files) -> tuple[str, ...]:
     if not holds_model(out):
         return ()
     brings_tokenizer = small.without(files, small.PROCESSING) != files
-    return CONFIG, ADAPTER_CONFIG, *_WEIGHTS, *(_OVERRIDING if brings_tokenizer else ())
+    return CONFIG, ADAPTER_CONFIG, BASE_CONFIG, *_WEIGHTS, *(_OVERRIDING if brings_tokenizer else ())
 
 
 def write_model(
@@ -217,6 +218,7 @@ def write_model(
 ) -> None:
     """`tensors` has the model's plain names. With no `model`, they are written as they are."""
     out, dtype, original = to.folder, to.dtype, weights_at_hand(source)
+    files = small.without(files, (BASE_CONFIG,))  # of the adapter that was merged
     original_config = small.read_files(source.folder, (CONFIG,)).get(CONFIG) if source else None
     usual = dtype or _commonest(original) or small.declared_dtype(original_config)
     # Under another head or with other layers, the source's keys are no guide.

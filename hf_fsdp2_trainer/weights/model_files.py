@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
+from ..models.build import BASE_CONFIG, changed_config
 from ..models.names import active_adapters, adapters_of
 from ..models.source import Source
 from .keys import plain_view
@@ -61,6 +62,8 @@ def model_files(model: Any, source: Source | None, processor: Any = None) -> Fil
     """Everything but the weights. For a `PeftModel`, the base model's files and the adapter's config."""
     plain = plain_view(model)
     files = read_files(source.folder, PATTERNS + ("*.py",) * source.trust_remote_code) if source else {}
+    if changed := source and changed_config(source):
+        files[CONFIG] = changed
     before, files = files, files if processor is None else _with_processor(files, processor, source)
     retokenized = any(text != before.get(name) for name, text in _only(files, _TOKENIZER).items())
     if isinstance(plain, PreTrainedModel):
@@ -71,6 +74,7 @@ def model_files(model: Any, source: Source | None, processor: Any = None) -> Fil
             files |= _generation_config(plain, files, aligned - {"eos_token_id"})
     if adapters_of(model):
         files[ADAPTER_CONFIG] = adapter_config(model, active_adapters(model)[0])
+        files |= {BASE_CONFIG: changed} if changed else {}
     return files
 
 
@@ -224,8 +228,9 @@ def declared_dtype(config: bytes | None) -> torch.dtype | None:
 
 
 def same_architecture(old: bytes | None, new: bytes | None) -> bool:
-    """Whether two configs differ in nothing but their vocabulary."""
+    """Whether two configs differ in nothing but their vocabulary and their positions."""
     if not old or not new:
         return False
     ignore = _INCIDENTAL | _SPECIAL_IDS | {"vocab_size", "tie_word_embeddings", "torch_dtype"}
+    ignore |= {"rope_parameters", "rope_scaling", "rope_theta", "max_position_embeddings"}
     return not any(_differences(json.loads(old), json.loads(new), ignore))
