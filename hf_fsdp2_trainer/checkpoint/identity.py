@@ -136,7 +136,10 @@ def _adjustable(configs: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
 
 
 def describe_examples(examples: StoredExamples, batch_size: int) -> dict[str, Any]:
-    return {"data.train": f"{len(examples)} examples, hash {examples.fingerprint}", "data.batch_size": batch_size}
+    described = f"{len(examples)} examples, hash {examples.fingerprint}"
+    if examples.shares is not None:
+        described += f", weighted {examples.shares} over {' + '.join(str(len(span)) for span in examples.spans)}"
+    return {"data.train": described, "data.batch_size": batch_size}
 
 
 def describe_dataset(dataset: Any, name: str) -> dict[str, Any]:

@@ -13,7 +13,8 @@ from rich.console import Console
 from rich.text import Text
 from transformers import TrainingArguments
 
-from ..data.batch.schedule import Schedule, batch_size_of
+from ..data.batch.mix import mix_lines, schedule_of
+from ..data.batch.schedule import batch_size_of
 from ..data.cache.preparation import Prepared
 from ..data.cache.store import StoredExamples
 from ..data.read.pair_columns import SIDES
@@ -140,16 +141,17 @@ def _summary(prepared: Prepared, data: DataConfig, args: TrainingArguments) -> I
             labelled = f"{labels:,} labelled ({labels / tokens:.0%})"
             yield f"{side}: {count(len(examples), _unit(examples))}, {count(tokens, 'token')}, {labelled}"
     if prepared.train:
-        yield from (_steps(prepared.train, data, args), "", *_histogram(prepared.train), "")
+        yield from (*_steps(prepared.train, data, args), "", *_histogram(prepared.train), "")
     if not any(report.tally.facts["cut"] or report.tally.facts["cut to nothing"] for report in reports):
         yield f"data.max_length={data.max_length} cuts nothing."
 
 
-def _steps(examples: StoredExamples, data: DataConfig, args: TrainingArguments) -> str:
-    size = batch_size_of(data, examples.lengths)
-    schedule = Schedule(len(examples), size, None, args.dataloader_drop_last)
+def _steps(examples: StoredExamples, data: DataConfig, args: TrainingArguments) -> Iterator[str]:
+    size = batch_size_of(data, examples)
+    schedule = schedule_of(examples, size, None, args.dataloader_drop_last)
     total = schedule.steps_in_run(args.max_steps, args.num_train_epochs)
-    return f"Steps: {total:,} of {count(size, _unit(examples))} each; an epoch has {len(schedule):,}"
+    yield f"Steps: {total:,} of {count(size, _unit(examples))} each; an epoch has {len(schedule):,}"
+    yield from mix_lines(examples, schedule, total)
 
 
 def _unit(examples: StoredExamples) -> str:

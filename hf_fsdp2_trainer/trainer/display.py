@@ -10,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from transformers import TrainerCallback
 
 from ..data.batch.loader import Steps
+from ..data.batch.mix import mix_lines
 from ..data.types import Prompt
 from ..models import nf4
 from ..parallel.sharded_model import ShardedModel
@@ -40,6 +41,8 @@ def describe_data(steps: Steps, count: int, notes: list[str], runner: StepRunner
     unit = "pairs" if examples.are_pairs else "examples"
     _row("data", f"{len(examples):,} {unit}, {tokens:,} tokens, {labels:,} of them labelled")
     _row("steps", f"{count:,} of {steps.schedule.batch_size:,} {unit}, which keep the ranks {busy:.0%} busy")
+    for line in mix_lines(examples, steps.schedule, count):
+        _row("mix", line)
     for note in notes:
         console.say(note)
     if runner.why_not_packed:

@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import TrainingArguments
 
+from ..data.batch.mix import schedule_of
 from ..data.batch.schedule import Schedule, batch_size_of
 from ..data.cache.preparation import prepare_data
 from ..data.cache.store import StoredExamples
@@ -55,7 +56,7 @@ class PackedData:
         prepared.check_lengths(config)
         self.train, self.notes, self.stop_ids = prepared.train, prepared.notes, prepared.stop_ids
         self.eval: Any = {key: self._prepare(rows) for key, rows in named.items()} if named else prepared.eval
-        self.batch_size = batch_size_of(config, self.train.lengths) if self.train is not None else 0
+        self.batch_size = batch_size_of(config, self.train) if self.train is not None else 0
         preflight.check_data(config, args, self.train, self.eval_sets)
 
     @property
@@ -69,7 +70,7 @@ class PackedData:
 
     def schedule(self, args: TrainingArguments) -> Schedule:
         seed = data_seed(args) if self.config.shuffle else None
-        return Schedule(len(self.training_examples()), self.batch_size, seed, args.dataloader_drop_last)
+        return schedule_of(self.training_examples(), self.batch_size, seed, args.dataloader_drop_last)
 
     def examples_of(self, rows: Any) -> StoredExamples:
         """What is handed to `evaluate`: our own examples, or raw rows."""

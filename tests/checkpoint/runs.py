@@ -65,6 +65,11 @@ def signal_at(step, number=signal.SIGTERM):
     return At(step, lambda: ranks.rank() == ranks.world_size() - 1 and os.kill(os.getpid(), number))
 
 
+def kill_at(step):
+    """Every rank dies at the end of this step, with no chance to save."""
+    return At(step, lambda: (ranks.barrier(), os.kill(os.getpid(), signal.SIGKILL)))
+
+
 def make(recipe, out, *overrides, callbacks=()):
     gc.freeze()  # each train() collects garbage, which takes longer than these runs do
     trainer = FSDP2Trainer.from_recipe(recipe, [f"training.output_dir={out}", *overrides])

@@ -8,12 +8,13 @@ from typing import Self
 import numpy as np
 
 from ...recipe.data_config import DataConfig
+from ..cache.store import StoredExamples
 
 
-def batch_size_of(config: DataConfig, lengths: np.ndarray) -> int:
+def batch_size_of(config: DataConfig, examples: StoredExamples) -> int:
     """Examples in one optimizer step."""
     if config.batch_tokens is not None:
-        return max(1, round(config.batch_tokens / float(lengths.mean())))
+        return max(1, round(config.batch_tokens / examples.mean_length))
     assert config.batch_size is not None
     return config.batch_size
 

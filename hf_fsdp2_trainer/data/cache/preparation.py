@@ -12,6 +12,7 @@ from ...runtime import console
 from ...runtime.errors import UserError
 from ..read import columns as column_names
 from ..read.row_sources import RowSource, from_python
+from ..read.shares import Shares
 from ..read.sources import find_sources, tags_of
 from ..types import MediaCodec
 from . import entries
@@ -89,7 +90,7 @@ def prepare_data(
     if fraction and eval_rows is not None:
         raise UserError("data.eval and eval_dataset both give the evaluation data. Keep one of them.")
 
-    def tokenise() -> dict[str, list[SourceReport]]:
+    def tokenise() -> tuple[dict[str, list[SourceReport]], Shares | None]:
         columns = column_names.checked(config.columns, "data.columns")
         sources: dict[str, list[RowSource]] = {}
         if need_train or fraction:
@@ -104,26 +105,29 @@ def prepare_data(
                 reports[side].append(report)
                 if not tolerant:
                     report.check(config)
-        return reports
+        return reports, _shares_of(sources.get("train", []))
 
     if _in_a_job():
         from ...runtime import ranks
         from .distribute import share
 
-        reports = ranks.on_main(tokenise)
+        reports, shares = ranks.on_main(tokenise)
         for own in reports.values():
             own[:] = [replace(report, folder=root / report.folder.name) for report in own]
             for report in own:
                 share(root, report.folder.name)
     else:
-        reports = tokenise()
+        reports, shares = tokenise()
 
     parts = {side: [CachedSource(one.folder, one.places, one.tally.rows) for one in reports[side]] for side in reports}
-    train, held = (StoredExamples(parts[side]) if side in parts else None for side in ("train", "eval"))
+    train = StoredExamples(parts["train"], shares=shares) if "train" in parts else None
+    held = StoredExamples(parts["eval"]) if "eval" in parts else None
     if fraction and train is not None and (len(train) or not tolerant):
         if len(train) < 2:
             raise UserError(f"data.eval={fraction} holds out part of the training data, which has one example.")
-        train, held = (StoredExamples(parts["train"], Holdout(fraction, seed, side)) for side in (False, True))
+        train, held = _held_out(parts["train"], shares, fraction, seed)
+    if train is not None and not all(train.spans):  # `inspect` lists the bad rows, and then refuses
+        train.shares = None
     every = [report for own in reports.values() for report in own]
     notes = [line for report in every for line in (*report.notes(config), *report.skipped())]
     sets = {} if held is None else {"": held}
@@ -131,6 +135,24 @@ def prepare_data(
         tagged = list(zip(tags, parts["eval"], strict=True))
         sets = {tag: StoredExamples([part for its, part in tagged if its == tag]) for tag in tags}
     return Prepared(train if need_train else None, held, notes, reports, sets)
+
+
+def _shares_of(sources: list[RowSource]) -> Shares | None:
+    weights = [source.weight for source in sources]
+    return Shares.of([source.name for source in sources], weights) if len(sources) > 1 and any(weights) else None
+
+
+def _held_out(
+    parts: list[CachedSource], shares: Shares | None, fraction: float, seed: int
+) -> tuple[StoredExamples, StoredExamples]:
+    train = StoredExamples(parts, Holdout(fraction, seed, False), shares)
+    for name, part, span in zip(shares.names, parts, train.spans, strict=True) if shares else ():
+        if len(part.index) and not span:
+            raise UserError(
+                f"data.eval={fraction} holds out every example of {name}, so it can't have its weight. "
+                "Lower it, or name an evaluation file."
+            )
+    return train, StoredExamples(parts, Holdout(fraction, seed, True))
 
 
 def _in_a_job() -> bool:

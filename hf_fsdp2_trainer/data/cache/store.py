@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from ..read.shares import Shares
 from ..read.values import shared_length
 from ..types import IGNORE, Example, Media, Prompt
 from .encode import EncodedExample
@@ -137,17 +138,35 @@ class Holdout:
 class StoredExamples:
     """The tokenised rows of several sources in file order, memory-mapped. Cheap to pickle."""
 
-    def __init__(self, parts: Sequence[CachedSource], holdout: Holdout | None = None) -> None:
+    def __init__(
+        self, parts: Sequence[CachedSource], holdout: Holdout | None = None, shares: Shares | None = None
+    ) -> None:
         self._parts = tuple(parts)
         self._holdout = holdout
+        self.shares = shares
+        """Of the parts in training, if they have weights."""
         self._starts = np.cumsum([0, *(len(part.index) for part in parts)])
         self._chosen = holdout.choose(int(self._starts[-1])) if holdout else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StoredExamples, (self._parts, self._holdout)
+        return StoredExamples, (self._parts, self._holdout, self.shares)
 
     def __len__(self) -> int:
         return int(self._starts[-1]) if self._chosen is None else len(self._chosen)
+
+    @property
+    def spans(self) -> list[range]:
+        """The examples of each part."""
+        edges = self._starts if self._chosen is None else np.searchsorted(self._chosen, self._starts)
+        return list(itertools.starmap(range, itertools.pairwise(edges.tolist())))
+
+    @property
+    def mean_length(self) -> float:
+        """Of an example in a step."""
+        if self.shares is None:
+            return float(self.lengths.mean())
+        means = [self.lengths[span.start : span.stop].mean() for span in self.spans]
+        return float(np.dot(means, list(map(float, self.shares.fractions))))
 
     def column(self, name: str, dtype: Any = np.int64) -> np.ndarray:
         """One field of `INDEX`, for each example."""

@@ -37,6 +37,7 @@ class RowSource(ABC):
     """For each file, where its images are looked for first."""
     count: int | None = None
     """The number of rows, if it is known after `digest`."""
+    weight: float | None = None
 
     @abstractmethod
     def digest(self) -> str | None:
@@ -141,6 +142,22 @@ class DatasetRows(PythonRows):
         batches = self.source.with_format("arrow").iter(BATCH_ROWS)
         for index, row in enumerate(rows_of(batches, self.source.features.to_dict())):
             yield RawRow(0, index, row)
+
+
+class FirstRows(RowSource):
+    """A source, up to its `max_rows`."""
+
+    def __init__(self, whole: RowSource, most: int) -> None:
+        self.whole, self.most = whole, min(most, sys.maxsize)
+        self.name, self.columns, self.places, self.folders = whole.name, whole.columns, whole.places, whole.folders
+
+    def digest(self) -> str | None:
+        digest = self.whole.digest()
+        self.count = self.whole.count and min(self.whole.count, self.most)
+        return digest and f"{digest} {self.most}"
+
+    def rows(self, max_length: int) -> Iterator[RawRow]:
+        return itertools.islice(self.whole.rows(max_length), self.most)
 
 
 def _unpacked(value: Any, *, inside: bool = False) -> Any:

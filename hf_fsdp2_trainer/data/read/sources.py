@@ -10,13 +10,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
+from ...recipe.constraints import Count, Positive
 from ...recipe.data_config import FILE_KINDS
 from ...runtime.errors import UserError
 from . import columns as column_names
 from .files import kind_of_file
-from .row_sources import DataFile, DatasetRows, FileRows, RowSource
+from .row_sources import DataFile, DatasetRows, FileRows, FirstRows, RowSource
 
-_KEYS = ("path", "name", "split", "data_files", "data_dir", "revision", "columns", "encoding", "tag")
+_NUMBERS: dict[str, tuple[TypeAdapter[Any], str]] = {
+    "weight": (TypeAdapter(Positive), "a number above 0"),
+    "max_rows": (TypeAdapter(Count), "a whole number above 0"),
+}
+_KEYS = ("path", "name", "split", "data_files", "data_dir", "revision", "columns", "encoding", "tag", *_NUMBERS)
 _SPLIT_WORDS = {
     "train": ("train", "training"),
     "validation": ("validation", "valid", "val", "dev"),
@@ -61,12 +68,23 @@ def checked_source(spec: Any, setting: str) -> dict[str, Any]:
             near = difflib.get_close_matches(str(key), _KEYS, n=1)
             advice = f'Did you mean "{near[0]}"?' if near else f"The keys are: {', '.join(_KEYS)}."
             raise UserError(f'{setting} has the unknown key "{key}". {advice}')
-        if key not in ("columns", "data_files"):
+        if key not in ("columns", "data_files", *_NUMBERS):
             if not isinstance(value, (str, os.PathLike)):
                 raise UserError(f"{setting}: {key} must be text, not {value!r}.")
             spec[key] = os.fspath(value)
     if not spec.get("path"):
         raise UserError(f"{setting} has no path. Name a file, a folder or a Hub data set.")
+    for key in sorted(_NUMBERS.keys() & spec.keys()):
+        kind, wanted = _NUMBERS[key]
+        try:
+            spec[key] = kind.validate_python(spec[key])
+        except ValidationError:
+            raise UserError(
+                f"{setting}: {key} of {spec['path']} must be {wanted}, not {spec[key]!r}. "
+                "To leave a source out, take it off the list."
+            ) from None
+    if "weight" in spec and setting != "data.train":
+        raise UserError(f"{setting}: weight is for the sources in data.train, which it mixes. Remove it.")
     try:
         codecs.lookup(spec.get("encoding", "utf-8"))
     except LookupError:
@@ -84,6 +102,11 @@ class _SourceFinder:
         self.usual_splits = ("train",) if self.setting == "data.train" else ("validation", "test")
 
     def find(self) -> RowSource:
+        source = FirstRows(self._whole(), self.spec["max_rows"]) if "max_rows" in self.spec else self._whole()
+        source.weight = self.spec.get("weight")
+        return source
+
+    def _whole(self) -> RowSource:
         if self.path in FILE_KINDS and "data_files" in self.spec:
             return self._listed_files()
         found = _matches(self.path)
