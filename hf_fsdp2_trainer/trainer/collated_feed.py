@@ -16,7 +16,7 @@ from transformers.trainer_utils import EvalLoopOutput
 from ..checkpoint import identity
 from ..data.batch.collated import CollatedLoader, Share
 from ..data.types import IGNORE
-from ..models.names import unwrap
+from ..models.names import adapters_of, unwrap
 from ..parallel.layout import Layout
 from ..parallel.sharded_model import ShardedModel
 from ..runtime.errors import UserError
@@ -32,6 +32,7 @@ _READS_SHARDS = (
     "The embeddings and the head can be read. For a penalty on all weights use weight_decay; to read "
     "another weight, use weight.full_tensor() on every rank."
 )
+_ADD_TO_THE_LOSS = ("output_router_logits", "z_loss_coefficient")
 _CHANGE_THE_LOSS = {"logits_to_keep", "output_router_logits", "ignore_index"}
 
 
@@ -185,5 +186,10 @@ def _exact_head(sharded: ShardedModel) -> ChunkedHead | None:
     # Someone else's `forward` may do anything with its loss, and only for some inputs.
     if not type(plain).forward.__module__.startswith("transformers.models.") or plain.main_input_name != "input_ids":
         return None
+    # A term that the model adds to its loss may be too small for the probe to see.
+    if any(getattr(plain.config.get_text_config(), key, None) for key in _ADD_TO_THE_LOSS):
+        return None
+    if any(getattr(config, "alora_invocation_tokens", None) for config in adapters_of(sharded.model).values()):
+        return None  # an adapter on the head has to see the whole row
     head = ChunkedHead(sharded.model)
     return head if head.probe(sharded.layout.device) else None

@@ -31,6 +31,7 @@ from .display import describe_data, show_answers
 from .feed import Feed, Stock, loader_options
 from .meter import Meter
 from .packed_data import PackedData
+from .stop_tokens import warn_if_unlearnable
 
 _EVALUATION_PASSES = 4
 """Micro-batches that a rank gets at a time in evaluation: enough to pack well, few enough to hold pixels."""
@@ -61,6 +62,7 @@ class PackedFeed(Feed):
         if not self._probed:
             self._probed = True
             self.runner.head.probe(self._layout.device)
+            warn_if_unlearnable(self._model, tokenizer_of(self.data.processor), self.data.stop_ids)
             if not self.runner.head.chunked:
                 console.say(
                     "The loss is taken from whole logits, not in chunks: this model changes them after its head."
