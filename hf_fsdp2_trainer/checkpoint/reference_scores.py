@@ -4,7 +4,6 @@ import io
 import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 
@@ -55,10 +54,10 @@ class ReferenceScores:
         ranks.on_main(work)
 
     @classmethod
-    def read(cls, path: Path) -> Self:
+    def read(cls, path: Path) -> "ReferenceScores":
         """Empty if the file is missing or damaged, since they can be computed again. Collective."""
 
-        def work() -> Self:
+        def work() -> ReferenceScores:
             try:
                 with np.load(path) as file:
                     tables = dict(file)

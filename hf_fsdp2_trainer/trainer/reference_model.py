@@ -53,8 +53,9 @@ def find_reference(objective: ObjectiveConfig, model: ModelConfig, config: Any, 
 
 
 def _image_tokens(config: Any) -> tuple[Any, ...] | None:
-    family = family_of(config)
-    return family and (type(family), config.image_token_id, config.vision_config.patch_size, vars(family)["factor"])
+    if (family := family_of(config)) is None:
+        return None
+    return (type(family), config.image_token_id, config.vision_config.patch_size, vars(family)["factor"])
 
 
 class ReferenceModel:

@@ -1,10 +1,12 @@
 """Recipes with an objective, through the commands."""
 
 import json
+import math
 
 import pytest
 from transformers import AutoModelForCausalLM
 
+from hf_fsdp2_trainer import cli
 from hf_fsdp2_trainer.commands import evaluate, export, inspect, prepare
 from hf_fsdp2_trainer.recipe.loading import load_recipe
 from hf_fsdp2_trainer.recipe.objective_config import ObjectiveConfig
@@ -12,7 +14,7 @@ from hf_fsdp2_trainer.runtime.errors import UserError
 from tests import tiny, tiny_vision
 from tests.checkpoint.runs import result, run
 from tests.planning.commands import plan_json
-from tests.ranks import run_ranks
+from tests.ranks import Ranks, run_ranks
 from tests.weights.sharded import assert_same
 
 ROWS = [{"question": f"{number} + 1?", "chosen": f"It is {number + 1}", "rejected": "It is red"} for number in range(4)]
@@ -135,3 +137,12 @@ def test_the_plan_counts_pairs_and_the_reference(recipe, tmp_path):
     weights = AutoModelForCausalLM.from_pretrained(large).num_parameters()
     assert other["peak_bytes"] > dpo["peak_bytes"]
     assert (other["breakdown"]["weights"], other["breakdown"]["optimizer"]) == (pytest.approx(weights, rel=0.01), 0)
+
+
+@pytest.mark.slow
+def test_the_quickstart_learns_held_out_pairs(tmp_path):
+    command = ["train", "quickstart-dpo", f"training.output_dir={tmp_path}"]
+    assert Ranks(2, lambda: cli.run(command)).results(timeout=900) == [0, 0]
+    before, *_, after = tiny.read_jsonl(tmp_path / "metrics.jsonl")
+    assert (before["eval_rewards/margins"], before["eval_loss"]) == (0, pytest.approx(math.log(2)))
+    assert after["eval_rewards/accuracies"] > 0.8
