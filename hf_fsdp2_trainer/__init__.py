@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from . import runtime  # noqa: F401  (its log filter has to come before torch)
+
 if TYPE_CHECKING:
     from .parallel.assembly import shard_model as shard_model
     from .parallel.parking import offload as offload
