@@ -47,6 +47,9 @@ def why_not_packable(model: nn.Module) -> str | None:
         return "its attention has sinks"
     if not all(getattr(module, "is_causal", True) for module in language):
         return "its attention is not causal"
+    configs = [module.config for module in language if hasattr(module, "is_causal") and hasattr(module, "config")]
+    if any(type(each) is type(config) and each is not config for each in configs):
+        return "some of its layers are copies, with a config of their own"
     attention = {type(module) for module in language if hasattr(module, "is_causal")}
     if _has_window(config) and not all(map(_passes_window, attention)):
         return "its sliding window is only in its mask"
