@@ -1,6 +1,7 @@
 """How two descriptions of a run differ, and the refusal when they do."""
 
 import contextlib
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from transformers import CONFIG_MAPPING, TrainingArguments
 from ..recipe import marks, yaml_file
 from ..runtime.agreement import shown
 from ..runtime.errors import UserError
+from ..weights.model_files import config_values
 from .identity import BATCH, CONFIG_KEY, Run, as_json, describe_adapter, flattened
 
 # Release 0.1.0 had these settings and did not record them. The default is only a guess at what such a run had.
@@ -75,7 +77,9 @@ def _config_differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
         return []
     shared = files[0].keys() & files[1].keys()
     if all(file.get("model_type") in CONFIG_MAPPING for file in files):
-        files = [CONFIG_MAPPING[file["model_type"]].from_dict(as_json(file)).to_dict() for file in files]
+        files = [
+            CONFIG_MAPPING[file["model_type"]].from_dict(config_values(json.dumps(file))).to_dict() for file in files
+        ]
     keys = sorted((files[0].keys() | files[1].keys()) - shared)
     return differences(*({CONFIG_KEY + key: as_json(file.get(key)) for key in keys} for file in files))
 

@@ -23,7 +23,7 @@ from ..models.names import unwrap
 from ..models.source import Source
 from ..recipe.marks import Mark, marked
 from ..weights.keys import plain_view
-from ..weights.model_files import CONFIG, read_files
+from ..weights.model_files import CONFIG, config_values, read_files
 from ..weights.pretrained import fingerprint, weights_at_hand
 
 Run = dict[str, Any]
@@ -76,7 +76,7 @@ def _config_changes(model: nn.Module, source: Source | None) -> dict[str, Any]:
     if not isinstance(config, PreTrainedConfig):
         return {}
     in_file = _config_file(source.folder) if source else {}
-    before = flattened(type(config).from_dict(in_file).to_dict()) if in_file else {}
+    before = flattened(type(config).from_dict(config_values(json.dumps(in_file))).to_dict()) if in_file else {}
     now = flattened(config.to_dict() if in_file else config.to_diff_dict())
     return {key: value for key, value in now.items() if value != before.get(key) and not key.endswith(_SET_BY_TRAINING)}
 

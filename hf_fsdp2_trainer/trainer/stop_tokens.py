@@ -33,5 +33,5 @@ def warn_if_unlearnable(model: nn.Module, tokenizer: Any, stop_ids: Sequence[int
         remedy = "Set lora.modules_to_save=[embed_tokens,lm_head]" if adapters_of(model) else "Train the embeddings"
         console.warn(
             f"the model can't learn to end its turn: {stop} and {other} have the same row in its output head, "
-            f"which is frozen.\n{remedy}, or start from an instruction-tuned model."
+            f"which is frozen. {remedy}, or start from an instruction-tuned model."
         )
