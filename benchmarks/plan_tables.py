@@ -21,6 +21,8 @@ RECIPES = {
     "llama-70b-full-offload": "mixed precision, CPU offload",
     "llama-70b-lora": "LoRA, bf16 base",
     "llama-70b-qlora": "LoRA, 4-bit base",
+    "llama-70b-dpo-1node": "DPO, bf16 with stochastic rounding, 8-bit states",
+    "llama-70b-dpo-lora": "DPO, LoRA, bf16 base",
     "llama-70b-full-1node-128k": "131,072 tokens an example, context parallelism",
     "llama-70b-lora-128k": "LoRA, 131,072 tokens an example",
     "qwen2-vl-72b-full": "mixed precision, AdamW",

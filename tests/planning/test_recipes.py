@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from hf_fsdp2_trainer import FSDP2Trainer
 from hf_fsdp2_trainer.recipe.loading import bundled
-from tests import tiny, tiny_vision
+from tests import pair_reference, tiny, tiny_vision
 from tests.planning.commands import plan_json
 from tests.ranks import run_ranks
 
@@ -18,6 +18,8 @@ GPUS = {
     "llama-70b-full-offload": 8,
     "llama-70b-lora": 4,
     "llama-70b-qlora": 1,
+    "llama-70b-dpo-1node": 8,
+    "llama-70b-dpo-lora": 4,
     "qwen2-vl-72b-full": 32,
     "qwen2-vl-72b-full-1node": 8,
     "qwen2-vl-72b-lora": 4,
@@ -85,11 +87,13 @@ def test_each_trains_with_a_tiny_model_and_data(tmp_path, family):
         tiny_vision.write_video(tmp_path / "clip.mp4")
         clips = [{"videos": ["clip.mp4"], "prompt": f"Frame {n}?", "completion": str(n)} for n in range(12)]
         long += [f"data.{side}={tiny.write_jsonl(tmp_path / 'clips.jsonl', clips)}" for side in ("train", "eval")]
+    pairs = tiny.write_jsonl(tmp_path / "pairs.jsonl", pair_reference.pairs(12))
     names = [name for name in GPUS if name.startswith(family)]
 
     def work():
         for name in names:
             own = long if name.endswith("k") else []
+            own = [f"data.train={pairs}", f"data.eval={pairs}"] if "dpo" in name else own
             trainer = FSDP2Trainer.from_recipe(name, [*swaps, *own, f"training.output_dir={tmp_path / name}"])
             trainer.run_to_end()
             trainer.close()

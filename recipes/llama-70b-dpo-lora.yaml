@@ -1,0 +1,28 @@
+# Llama 3.3 70B, DPO with LoRA over a bf16 base, on 4 GPUs of 80 GB.
+#   hf-fsdp2 train llama-70b-dpo-lora --nproc 4
+# Check it first, with no GPU: hf-fsdp2 plan llama-70b-dpo-lora
+model:
+  name: meta-llama/Llama-3.3-70B-Instruct  # gated: accept its licence, then `hf auth login`
+lora:  # on every linear layer of the language model. To train on from an adapter: model.name=ADAPTER lora=null
+  r: 16
+  lora_alpha: 32
+objective:
+  name: dpo
+  beta: 0.1
+data:
+  # Or your own: data.train=pairs.jsonl data.eval=0.01
+  train: {path: HuggingFaceH4/ultrafeedback_binarized, split: train_prefs}
+  eval: {path: HuggingFaceH4/ultrafeedback_binarized, split: test_prefs}
+  on_bad_row: skip  # public preference data has some empty and equal answers
+  max_length: 4096  # the prompt with one answer, so a forward pass holds 8,192 tokens
+  batch_size: 64  # pairs
+sharding:
+  precision: mixed  # the frozen base is bf16; only the adapters are fp32
+training:
+  output_dir: out/llama-70b-dpo-lora
+  learning_rate: 1e-5  # adapters start from zero, and take ten times a full fine-tune's rate
+  lr_scheduler_type: cosine
+hardware:
+  gpus: 4
+  memory: 79GiB  # what an 80 GB card has to use
+  gpu: H100  # for the estimate of speed only
