@@ -27,6 +27,7 @@ PRIVATE = {
     "transformers.trainer_optimizer": "_parse_optim_args",
     "accelerate.Accelerator": "_is_accelerate_prepared",
     "datasets.Dataset": "_fingerprint",
+    "peft.tuners.tuners_utils.BaseTunerLayer": "_get_embed_scale",
     "safetensors.torch": "_TYPES",
     "torch": "_C _dynamo _foreach_mul_ _foreach_norm _subclasses",
     "torch._C": "_accelerator_setAllocatorSettings",

@@ -26,7 +26,7 @@ SIGNATURES = {
 }
 FIELDS = {
     "ModelConfig": "name='m', revision=None, chat_template=None, trust_remote_code=False, freeze=[], "
-    "learning_rates={}, config={}",
+    "learning_rates={}, config={}, tokenizer=None, add_tokens=[]",
     "DataConfig": "train=None, eval=None, eval_generations=0, columns={}, system=None, train_on='assistant', "
     "max_length=4096, min_pixels=None, max_pixels=None, video_fps=2, max_frames=32, batch_size=32, "
     "batch_tokens=None, micro_batch_tokens=None, shuffle=True, on_bad_row='stop', cache_dir=None, "

@@ -45,7 +45,7 @@ class RunConstants:
             keys = saved_adapter_keys(model, source) if adapters_of(model) else None
             frozen = {name for name, param in model.named_parameters() if not param.requires_grad}
             weights = weights_at_hand(source) if frozen else {}
-            left_out = frozen - set(not_in_source(model, weights)) if weights else set()
+            left_out = frozen - set(not_in_source(model, weights, source)) if weights else set()
             return left_out - set((keys or {}).values()), keys
 
         left_out, keys = ranks.on_main(work)

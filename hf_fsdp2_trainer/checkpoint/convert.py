@@ -14,14 +14,16 @@ from peft import PeftConfig, get_peft_model
 from ..models.build import BASE_CONFIG, refuse_quantised
 from ..models.names import peft_name, plain_name
 from ..models.source import Source, locate, source_at_hand
+from ..models.vocabulary import Vocabulary, rows_of
 from ..recipe.model_config import ModelConfig
 from ..runtime.errors import UserError
 from ..weights import model_files as small
 from ..weights.exporter import Destination, holds_model, was_exported, write_adapter, write_model
-from ..weights.keys import Conversion
 from ..weights.load import Targets, adapter_tensors, open_adapter
 from ..weights.merge import merged_tensors
 from ..weights.model_files import ADAPTER_CONFIG, CONFIG, Files
+from ..weights.needed_rows import size_for_adapter
+from ..weights.new_rows import BaseWeights
 from ..weights.pretrained import fetch_weights, fingerprint, weights_at_hand
 from ..weights.shards import model_tensors
 from ..weights.stored import Stored
@@ -103,7 +105,8 @@ def _from_adapter(folder: Path, to: Destination, merge: bool) -> str:
     files = small.overlaid(small.read_files(base.folder), files)
     files[CONFIG] = files.get(BASE_CONFIG, files[CONFIG])
     head = _HEADS.get(settings.get("task_type"))
-    model = _empty_model(files[CONFIG], head and f"AutoModelFor{head}", **_resized(adapter, head))
+    sizes = _resized(adapter, settings, _token_rows(base))
+    model = _empty_model(files[CONFIG], head and f"AutoModelFor{head}", **sizes)
     if model is None:
         raise UserError(_NO_CLASS.format(folder))
     files[CONFIG] = small.config_file(model, files[CONFIG])
@@ -121,24 +124,31 @@ def _base(name: str | None, revision: str | None, out: Path) -> Source:
     return base
 
 
-def _resized(adapter: Mapping[str, Stored], head: str | None) -> dict[str, int]:
-    """An adapter has no config of the model. The tensors that it saved whole show what was resized."""
-    sizes = {}
-    for key, tensor in adapter.items():
-        module, _, leaf = plain_name(key).rpartition(".")
-        if leaf == "weight" and module.rpartition(".")[2] in ("embed_tokens", "lm_head", "wte"):
-            sizes["vocab_size"] = tensor.rows
-        elif leaf == "weight" and head and module in ("score", "classifier", "classifier.out_proj"):
+def _resized(adapter: Mapping[str, Stored], settings: dict[str, Any], rows: int | None) -> dict[str, int]:
+    """An adapter has no config of the model. The tensors that it saved show what was resized."""
+    sizes = {"vocab_size": size_for_adapter(adapter, settings.get("trainable_token_indices"), rows)} if rows else {}
+    for key, tensor in adapter.items() if settings.get("task_type") in _HEADS else ():
+        if plain_name(key) in ("score.weight", "classifier.weight", "classifier.out_proj.weight"):
             sizes["num_labels"] = tensor.rows
     return sizes
 
 
+def _config(text: bytes | None) -> Any:
+    """None unless it is of one of transformers' own classes."""
+    raw = small.config_values(text) if text else {}
+    known = raw.get("model_type") in transformers.CONFIG_MAPPING
+    return transformers.CONFIG_MAPPING[raw["model_type"]].from_dict(raw) if known else None
+
+
+def _token_rows(base: Source) -> int | None:
+    config = _config(small.read_files(base.folder, (CONFIG,)).get(CONFIG))
+    return None if config is None else rows_of(config)
+
+
 def _empty_model(text: bytes | None, auto: str | None = None, **sizes: int) -> Any:
     """On the meta device. None unless it is one of transformers' own classes."""
-    raw = small.config_values(text) if text else {}
-    if raw.get("model_type") not in transformers.CONFIG_MAPPING:
+    if (config := _config(text)) is None:
         return None
-    config = transformers.CONFIG_MAPPING[raw["model_type"]].from_dict(raw)
     for key, value in sizes.items():
         setattr(config.get_text_config() if key == "vocab_size" else config, key, value)
     with torch.device("meta"):
@@ -169,8 +179,8 @@ def _filled(model: Any, saved: Mapping[str, Stored], base: Source | None) -> dic
     """Every tensor of the model: the saved one, or else the base model's. Tied names give the same object."""
     state = model_tensors(model)
     found = {id(state[name]): tensor for name, tensor in saved.items() if name in state}
-    conversion = Conversion(model, weights_at_hand(base))
-    rest = Targets(model, skip=saved).checked(conversion.find, base.name if base else "the checkpoint")
+    weights = BaseWeights(model, weights_at_hand(base), base.vocabulary if base else None)
+    rest = Targets(model, skip=saved).checked(weights.find, base.name if base else "the checkpoint")
     found |= {id(state[name]): tensor for name, tensor in rest.items()}
     extra = {name: tensor for name, tensor in saved.items() if name not in state}
     return {name: found[id(tensor)] for name, tensor in state.items()} | extra
@@ -187,6 +197,8 @@ def _write_merged(
 ) -> None:
     """`rest` is what else a checkpoint holds, which may include other adapters."""
     refuse_quantised(model.config, "the base model")
+    if base and (rows := _token_rows(base)) and (size := rows_of(model.config)):
+        base = replace(base, vocabulary=Vocabulary(rows, size, rows))
     model = _with_adapter(model, settings)
     state = model_tensors(model)
     saved = {name: each for name, each in rest.items() if name in state}

@@ -89,9 +89,12 @@ def _without_weights(recipe: Recipe, source: Source) -> nn.Module | None:
     sharding, peft_config = replace(recipe.sharding, compile=False), recipe.peft_config()
     with fake_cluster(sharding.replicas, sharding.replicas) as layout:
         try:
-            return assemble(recipe.model, sharding, layout, peft_config=peft_config, packed=True, source=source).model
+            built = assemble(recipe.model, sharding, layout, peft_config=peft_config, packed=True, source=source)
         except Failure:
             raise
         except Exception as error:  # A model's constructor may need values. That says nothing about training.
             console.warn(f"the model can't be built without its weights, so it is not checked: {error}")
             return None
+    if built.source and built.source.vocabulary:
+        console.say(f"Tokens: {built.source.vocabulary}.")
+    return built.model

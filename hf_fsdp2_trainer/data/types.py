@@ -19,6 +19,15 @@ def tokenizer_of(processor: Any) -> Any:
     return getattr(processor, "tokenizer", processor)
 
 
+WRITABLE_TOKENS = "writable_in_messages"
+"""A key of tokenizer_config.json, so that a model's result reads rows as its training did."""
+
+
+def writable_tokens(tokenizer: Any) -> set[str]:
+    """The special tokens that the user added in order to write them in messages."""
+    return set(tokenizer.init_kwargs.get(WRITABLE_TOKENS, ()))
+
+
 @contextmanager
 def writing_to_cache(where: object) -> Iterator[None]:
     try:

@@ -84,7 +84,7 @@ def refuse_what_reads_weights(config: Any) -> None:
         setting = f"{type(config).__name__} may read"
     elif config.init_lora_weights not in (True, False, "gaussian", "orthogonal", "nora"):
         setting = f"lora.init_lora_weights={config.init_lora_weights} reads"
-    elif keys := [key for key in ("trainable_token_indices", "layer_replication", "kasa_config") if vars(config)[key]]:
+    elif keys := [key for key in ("layer_replication", "kasa_config") if vars(config)[key]]:
         setting = f"lora.{keys[0]} reads"
     else:
         return

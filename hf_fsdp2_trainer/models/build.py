@@ -11,7 +11,7 @@ from accelerate import init_empty_weights
 from huggingface_hub.errors import StrictDataclassError
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoProcessor, GenerationConfig
 
 from ..data.types import tokenizer_of
 from ..recipe.model_config import ModelConfig
@@ -20,6 +20,7 @@ from .families import has_tower
 from .overrides import overridden
 from .parameters import set_tensors
 from .source import Source
+from .tokenizer import extend, own_folder, read_processor
 
 BASE_CONFIG = "base_config.json"
 """In an adapter's folder: the config.json that it was trained under, where that is not its base model's own."""
@@ -79,18 +80,15 @@ def _read_config(source: Source) -> Any:
 
 def load_processor(source: Source, config: ModelConfig) -> Any:
     """The tokenizer or, for a vision model, the processor."""
-    folder = source.folder
-    if source.adapter is not None and (source.adapter / "tokenizer_config.json").is_file():
-        folder = source.adapter
-    kind = AutoProcessor if has_tower(_read_config(source)) else AutoTokenizer
-    remedy = "Copy the base model's tokenizer and processor files into the model's folder."
-    try:
-        processor = kind.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
-    except (OSError, ValueError) as error:
-        raise UserError(f"{source.name}: the tokenizer can't be loaded. {error}\n{remedy}") from None
-    tokenizer = tokenizer_of(processor)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes up when it finds no files
-        raise UserError(f"{source.name} has no tokenizer.\n{remedy}")
+    if not has_tower(_read_config(source)):
+        processor = read_processor(source, source.tokenizer or own_folder(source))
+    elif source.tokenizer is not None and any(source.tokenizer.glob("*processor_config.json")):
+        processor = read_processor(source, source.tokenizer, AutoProcessor)
+    else:
+        processor = read_processor(source, own_folder(source), AutoProcessor)
+        if source.tokenizer is not None:
+            processor.tokenizer = read_processor(source, source.tokenizer)
+    extend(tokenizer_of(processor), source)
     apply_chat_template(processor, config)
     return processor
 

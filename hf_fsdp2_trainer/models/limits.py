@@ -16,8 +16,8 @@ _POSITION_TABLE = re.compile(
     r"(^|\.)(wpe|embed_positions|position_embeddings|positions_embed|pos_encoding)(\.base_layer|\.original_module)?$"
 )
 _OWN_TOKENIZER = (
-    "Use the model's own tokenizer. If you added tokens to it, call resize_token_embeddings(len(tokenizer)) on the "
-    "model and save both."
+    "Use the model's own tokenizer. To add tokens, set model.add_tokens or model.tokenizer or, for a loaded model, "
+    "call resize_token_embeddings(len(tokenizer)) on it."
 )
 
 

@@ -16,6 +16,7 @@ from . import adapter_settings
 from .names import plain_name
 from .parameters import replace_parameters
 from .parts import part_of_module, parts_of
+from .token_rows import check_listed, table_of
 
 
 def add_adapters(model: Any, peft_config: Any, source_revision: str | None = None) -> nn.Module:
@@ -25,6 +26,7 @@ def add_adapters(model: Any, peft_config: Any, source_revision: str | None = Non
     """
     adapter_settings.check_fields(peft_config)
     adapter_settings.check_rank(peft_config, model)
+    check_listed(peft_config, model)
     config = copy.deepcopy(peft_config)
     if isinstance(config, LoraConfig) and config.target_modules is None and not config.target_parameters:
         config.target_modules = _language_linears(model)
@@ -43,7 +45,7 @@ def add_adapters(model: Any, peft_config: Any, source_revision: str | None = Non
         wrapped = get_peft_model(model, config, revision=source_revision)
     except (ValueError, ImportError) as error:
         raise UserError(f"lora: {error}") from None
-    replace_parameters(wrapped, lambda name, old: old.to("meta") if plain_name(name) in empty else None)
+    replace_parameters(wrapped, lambda name, old: old.to("meta") if plain_name(table_of(name)) in empty else None)
     return wrapped
 
 
@@ -99,6 +101,9 @@ def freeze(model: nn.Module, parts: Iterable[Part]) -> None:
 def start_empty_adapters(model: Any) -> None:
     """Give first values to adapters that PEFT made on the meta device, beside their base weights."""
     for module in model.modules():
+        for adapter, rows in getattr(module, "trainable_tokens_original", {}).items():
+            if rows.is_meta:  # only for unmerging. The trained rows are read from the model's files.
+                module.trainable_tokens_original[adapter] = torch.zeros_like(rows, device="cpu")
         for adapter, down in getattr(module, "lora_A", {}).items():
             if down.weight.is_meta:
                 config = model.peft_config[adapter]

@@ -21,6 +21,7 @@ from transformers.trainer_utils import suppress_progress_bars
 from ..recipe.model_config import ModelConfig
 from ..runtime import ranks
 from ..runtime.errors import UserError
+from .vocabulary import Vocabulary
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "adapter_model.safetensors"]
 _OTHER_RUNTIMES = ["onnx/*", "original/*", "openvino/*", "coreml/*", "runs/*", "checkpoint-*/*"]
@@ -41,13 +42,39 @@ class Source:
     """A PEFT adapter that goes on top. The other fields then describe its base model."""
     overrides: dict[str, Any] = field(default_factory=dict, hash=False)
     """Of config.json: the recipe's `model.config`."""
+    tokenizer: Path | None = None
+    """The files of `model.tokenizer`."""
+    add_tokens: tuple[str, ...] = ()
+    vocabulary: Vocabulary | None = None
+    """How the model that was built from this differs from its files, if it does."""
+
+    @property
+    def changes_tokenizer(self) -> bool:
+        return self.tokenizer is not None or bool(self.add_tokens)
 
 
 def locate(config: ModelConfig) -> Source:
     """Find the model. Rank 0 asks the Hub, and sends the small files to ranks that can't see them."""
     source = ranks.on_main(lambda: _find(config))
     adapter = source.adapter and _visible(source.adapter, "adapter_config.json")
-    return replace(source, folder=_visible(source.folder, "config.json"), adapter=adapter, overrides=config.config)
+    return with_settings(replace(source, folder=_visible(source.folder, "config.json"), adapter=adapter), config)
+
+
+def with_settings(source: Source, config: ModelConfig) -> Source:
+    """With what the `model` section changes in the config and the tokenizer."""
+    source, name = replace(source, overrides=config.config, add_tokens=tuple(config.add_tokens)), config.tokenizer
+    return replace(source, tokenizer=_visible(*ranks.on_main(lambda: _find_tokenizer(name)))) if name else source
+
+
+def _find_tokenizer(name: str) -> tuple[Path, str]:
+    """Its folder, and one of its files."""
+    if Path(name).expanduser().is_file():
+        raise UserError(f"model.tokenizer: {name} is a file. Name the folder that holds the tokenizer's files.")
+    folder, _ = _folder_of(name, None, "model.tokenizer")
+    for marker in ("tokenizer_config.json", "tokenizer.json"):
+        if (folder / marker).is_file():
+            return folder, marker
+    raise UserError(f"model.tokenizer: {name} has no tokenizer.\nName a folder that save_pretrained wrote one to.")
 
 
 def _find(config: ModelConfig) -> Source:
@@ -66,7 +93,7 @@ def _find(config: ModelConfig) -> Source:
     raise UserError(f"model.name: {config.name} has no config.json.\n{remedy}")
 
 
-def _folder_of(name: str, revision: str | None) -> tuple[Path, str | None]:
+def _folder_of(name: str, revision: str | None, key: str = "model.name") -> tuple[Path, str | None]:
     path = Path(name).expanduser()
     if path.is_dir():
         if revision is not None:
@@ -79,16 +106,16 @@ def _folder_of(name: str, revision: str | None) -> tuple[Path, str | None]:
             )
     except GatedRepoError:
         raise UserError(
-            f"model.name: {name} is gated.\n"
+            f"{key}: {name} is gated.\n"
             f"Accept its licence at https://huggingface.co/{name}, then run `hf auth login` or set HF_TOKEN."
         ) from None
     except RevisionNotFoundError:
         raise UserError(f"model.revision: {name} has no branch, tag or commit {revision!r}.") from None
     except HFValidationError:
-        raise UserError(f"model.name: there is no folder {name}, and it is not a Hub id (owner/name).") from None
+        raise UserError(f"{key}: there is no folder {name}, and it is not a Hub id (owner/name).") from None
     except (HfHubHTTPError, LocalEntryNotFoundError):
         raise UserError(
-            f"model.name: {name} is not a folder, is not in the local cache, and could not be fetched from the "
+            f"{key}: {name} is not a folder, is not in the local cache, and could not be fetched from the "
             "Hub.\nCheck the spelling and the network. For a private or gated model, run `hf auth login`."
         ) from None
     return folder, folder.name

@@ -13,15 +13,17 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedConfig
 
-from ..models import adapter_settings, lora, nf4
+from ..models import adapter_settings, lora, nf4, token_rows
 from ..models.build import build_empty, load_config, rebuild_buffers, refuse_quantised
 from ..models.names import adapters_of, unwrap
 from ..models.parameters import replace_parameters, take_weights
 from ..models.source import Source, locate, source_of_loaded
+from ..models.vocabulary import check_resized
 from ..recipe.model_config import ModelConfig, Part
 from ..recipe.sharding_config import ShardingConfig
 from ..runtime import cache_pytree, console, devices, ranks
 from ..runtime.errors import UserError
+from ..weights.needed_rows import find_vocabulary
 from ..weights.shards import model_tensors
 from . import oom
 from .fsdp import Compute, materialise
@@ -44,6 +46,8 @@ def shard_model(model: Any, sharding: ShardingConfig | None = None, *, peft_conf
     """
     if isinstance(model, ModelConfig) and (model.learning_rates or model.chat_template):
         raise UserError("shard_model makes no optimizer and no tokenizer. Leave out learning_rates and chat_template.")
+    if isinstance(model, ModelConfig) and (model.tokenizer or model.add_tokens):
+        raise UserError("shard_model makes no tokenizer. For tokenizer and add_tokens, use the trainer.")
     sharding = sharding or ShardingConfig()
     if sharding.activation_offload or sharding.context_parallel > 1:
         key = "activation_offload" if sharding.activation_offload else "context_parallel"
@@ -91,6 +95,8 @@ def assemble(
     model, source = _base_model(model, source, None if stock_compute else compute.dtype, causal=packed)
     model = _with_adapters(model, source, peft_config)
     lora.freeze(model, freeze)
+    if source and source.vocabulary and source.vocabulary.new:
+        token_rows.check_learning(model)
     _check(model, quantize=bool(sharding.quantize))
     checkpointed, several = sharding.activation_checkpointing != "none", layout.world_size > 1
     adapter_settings.check_attached(model, packed=packed, checkpointed=checkpointed, several_ranks=several)
@@ -107,6 +113,7 @@ def assemble(
         _set_dtypes(model, sharding.precision)
     if sharding.quantize:
         nf4.quantize(model, layout.device)
+    token_rows.compute_rows_alone(model, layout.device)
     class_name = model._get_name()
     stacks = parallelize(model, layout, sharding, compute, packed=packed, compile_options=compile_options or {})
     with oom.while_loading(model, sharding):
@@ -156,7 +163,7 @@ def _base_model(
         source = source or locate(model)
         model = load_config(source)
     if isinstance(model, PreTrainedConfig):
-        return build_empty(model, dtype or model.dtype or torch.float32, source, causal=causal), source
+        return _empty_model(model, source, dtype or model.dtype or torch.float32, causal=causal)
     if not isinstance(model, nn.Module):
         raise UserError(f"model must be a name, a folder, a ModelConfig or a model, not {type(model).__name__}.")
     _refuse_if_placed(model)
@@ -173,6 +180,18 @@ def _base_model(
     unwrap(model).tie_weights()  # type: ignore[operator]
     lora.start_empty_adapters(model)
     return model, locate(ModelConfig(name, getattr(config, "_commit_hash", None)))
+
+
+def _empty_model(config: Any, source: Source | None, dtype: torch.dtype, *, causal: bool) -> tuple[Any, Source | None]:
+    """With rows for any new tokens, so that nothing has to grow once it is sharded."""
+    model = build_empty(config, dtype, source, causal=causal)
+    if source is None or not (source.changes_tokenizer or source.adapter):
+        return model, source
+    vocabulary = ranks.on_main(lambda: find_vocabulary(source, config))
+    if vocabulary and vocabulary.size != vocabulary.rows:
+        before, model = model, build_empty(vocabulary.applied_to(config), dtype, source, causal=causal)
+        check_resized(before, model, vocabulary)
+    return model, replace(source, vocabulary=vocabulary)
 
 
 def _refuse_if_placed(model: nn.Module) -> None:
@@ -202,6 +221,8 @@ def _with_adapters(model: Any, source: Source | None, peft_config: Any) -> Any:
         peft_config.inference_mode = False
     if peft_config is None:
         return model
+    if source and source.vocabulary:
+        peft_config = token_rows.with_rows(peft_config, model, source.vocabulary.learned)
     return lora.add_adapters(model, peft_config, source.revision if source else None)
 
 

@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from peft.utils import TrainableTokensWrapper
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
@@ -61,7 +62,7 @@ def apply_fsdp(
 
     outer = None if compute.autocast else compute.dtype
     for end in ends:
-        if isinstance(end, nn.Embedding):
+        if isinstance(end.original_module if isinstance(end, TrainableTokensWrapper) else end, nn.Embedding):
             unit(end, outer, reshard=True).set_unshard_in_backward(False)  # its gradient needs no weight
         else:
             unit(end, outer, reshard=False, cast_inputs=True)

@@ -20,6 +20,7 @@ from ..runtime.errors import Failure
 from ..weights.exporter import save_result
 from ..weights.frozen import FrozenWeights, base_tensors, edited
 from ..weights.load import load_adapter, load_from_rank0, load_pretrained
+from ..weights.new_rows import unlike_the_files
 from ..weights.shards import model_tensors
 from . import oom
 from .activation_offload import offloading
@@ -88,7 +89,8 @@ class ShardedModel:
         if names:
             load_from_rank0(self.model, values, skip=skip | from_files)
         if may_be_saved:
-            self.frozen.note(other_than=skip | set(differing))
+            grown = unlike_the_files(self.model, self.source.vocabulary if self.source else None)
+            self.frozen.note(other_than=skip | set(differing) | grown)
         if self.source is not None and self.source.adapter is not None:
             if not resumed:  # else a checkpoint has a newer adapter
                 load_adapter(self.model, self.source.adapter)

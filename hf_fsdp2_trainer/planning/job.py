@@ -11,7 +11,7 @@ from typing import Any
 from transformers import PreTrainedConfig, TrainingArguments
 
 from ..models.build import load_config
-from ..models.source import Source, locate
+from ..models.source import Source, locate, with_settings
 from ..parallel.inference import blank_adapter, for_inference
 from ..recipe.loading import Recipe, bundled
 from ..recipe.model_config import ModelConfig
@@ -82,4 +82,4 @@ def _bundled_source(model: ModelConfig) -> Source | None:
     name = json.loads((folder / "names.json").read_text()).get(model.name)
     if name is None or model.revision is not None or Path(model.name).is_dir():
         return None
-    return Source(model.name, None, folder / name, overrides=model.config)
+    return with_settings(Source(model.name, None, folder / name), model)

@@ -16,6 +16,7 @@ from ..data.batch.prefixes import SharedPrefixes
 from ..data.types import Example
 from ..models import nf4
 from ..models.families import worst_case
+from ..models.names import own_weight
 from ..optim.adamw import DEVICE_PIECE
 from ..parallel import gradients
 from ..parallel.assembly import assemble
@@ -90,7 +91,7 @@ def _record(job: Job, sharded: ShardedModel, repeats: dict[str, int], gpu: bool,
     runner = StepRunner(sharded, AnswerLogProbs(group) if scoring else objective_of(job.objective, group), flash=gpu)
     batch = Cutter.of(sharded).piece(_heaviest_batch(job, packed=not runner.why_not_packed))
 
-    head = getattr(runner.head.module, "weight", None)
+    head = own_weight(runner.head.module)
     recorder = Recorder(gpu=gpu, cpu_offload=sharded.sharding.cpu_offload, head_shape=getattr(head, "shape", None))
     for weight, count in copies.items():
         recorder.hold(weight._local_tensor)

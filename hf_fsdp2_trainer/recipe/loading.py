@@ -39,6 +39,7 @@ _SECTIONS: dict[str, Any] = {
 }
 _KEYS = (*_SECTIONS, "lora", "training", "save_every_minutes", "profile")
 _MOST_RANK = 16384  # The width of the largest open models. A higher rank can express nothing more.
+_PATHS = ("model.name", "model.chat_template", "model.tokenizer", "objective.reference", "data.train", "data.eval")
 _REQUIRED = ("model.name", "data.train", "training.output_dir")
 # They describe the machine or the launch, or are secret, so the recipe that a run writes leaves them out.
 _NOT_RECORDED = (
@@ -270,7 +271,7 @@ def _look_beside(values: dict[str, Any], folder: Path) -> None:
         file = f"{module.removesuffix('.py')}.py"
         return f"{found(file)}:{function}" if colon and found(file) != file else value
 
-    for place in ("model.name", "model.chat_template", "objective.reference", "data.train", "data.eval"):
+    for place in _PATHS:
         section, key = place.split(".")
         if key in (values.get(section) or {}):
             values[section][key] = source(values[section][key])

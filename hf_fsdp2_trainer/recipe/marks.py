@@ -63,7 +63,7 @@ _MARKED = {
             ddp_backend ddp_find_unused_parameters {" ".join([*TRANSLATED, *REFUSED])}
         """,
     },
-    Mark.PATH: {"model": "name chat_template", "data": "train eval"},
+    Mark.PATH: {"model": "name chat_template tokenizer", "data": "train eval"},
     Mark.LOCAL: {
         "data": "cache_dir",
         "training": """

@@ -1,13 +1,23 @@
 """The `model` section of a recipe."""
 
 from dataclasses import field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from pydantic import AfterValidator
 from pydantic.dataclasses import dataclass
 
 from .constraints import STRICT_KEYS, PathText, Positive
 
 Part = Literal["vision", "projector", "language", "embeddings"]
+
+
+def _visible(token: str) -> str:
+    if not token or token != token.strip():
+        raise ValueError("A token should not be empty, nor begin or end with white space")
+    return token
+
+
+Token = Annotated[str, AfterValidator(_visible)]
 
 
 @dataclass(config=STRICT_KEYS)
@@ -27,3 +37,7 @@ class ModelConfig:
     """Parts that are trained at a rate of their own."""
     config: dict[str, Any] = field(default_factory=dict)
     """Overrides of config.json, such as `{rope_parameters: {rope_type: yarn, factor: 4}}`. The result keeps them."""
+    tokenizer: PathText | None = None
+    """A Hub id or a folder, in place of the model's own tokenizer. It may add tokens, or rename them."""
+    add_tokens: list[Token] = field(default_factory=list)
+    """Special tokens to add. Their rows in the embeddings and the head learn, also under LoRA."""

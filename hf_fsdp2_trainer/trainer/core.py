@@ -144,6 +144,7 @@ class FSDP2Trainer(transformers.Trainer):
         model, source = self._factory.find(super().call_model_init() if model is None else model, args)
         self._configs["model"] = named = arguments.model_section(model)
         rank_check.compare_files(named.name, source)
+        processing_class = self._factory.processor(model, source, processing_class)
         self._feed: Feed = CollatedFeed(self._meter)
         self._data = data
         if data is not None:

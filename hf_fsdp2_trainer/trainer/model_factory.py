@@ -9,8 +9,11 @@ from peft import PeftConfig
 from transformers import TrainingArguments
 
 from ..checkpoint.start import at_runs_revision
+from ..data.types import tokenizer_of
+from ..models.build import load_processor
 from ..models.names import unwrap
 from ..models.source import Source, locate
+from ..models.tokenizer import bring_in_line
 from ..parallel.assembly import assemble
 from ..parallel.fsdp import Compute
 from ..parallel.layout import Layout
@@ -38,6 +41,16 @@ class ModelFactory:
         if model.chat_template and not self.packed:
             raise UserError("model.chat_template is for raw rows. Pass data=DataConfig(), or leave it out.")
         return model, locate(at_runs_revision(model, args))
+
+    def processor(self, model: Any, source: Source | None, given: Any) -> Any:
+        """The trainer's `processing_class`. With new tokens there always is one, since the result has to hold it."""
+        if source is None or not source.changes_tokenizer:
+            return given
+        ours = load_processor(source, model)
+        if given is None:
+            return ours
+        bring_in_line(tokenizer_of(given), tokenizer_of(ours), source)
+        return given
 
     def build(self, model: Any, args: TrainingArguments, source: Source | None = None) -> ShardedModel:
         options = {"backend": args.torch_compile_backend, "mode": args.torch_compile_mode}

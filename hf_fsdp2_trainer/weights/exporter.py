@@ -23,6 +23,7 @@ from .adapter_conversion import as_plain_lora
 from .keys import Conversion, adapter_keys
 from .load import Targets
 from .model_files import ADAPTER_CONFIG, CONFIG, Files
+from .new_rows import BaseWeights
 from .pretrained import weight_files, weights_at_hand
 from .shards import distinct, lend_to_main, model_tensors
 from .stored import Stored, flush_folder, open_safetensors, write_file, write_safetensors
@@ -142,11 +143,11 @@ def _adapter_folders(model: nn.Module, selected: list[str] | None) -> list[tuple
     return [(name, name) for name in names if not name == top == "default"] + [("", top)]
 
 
-def not_in_source(model: nn.Module, weights: Mapping[str, Stored]) -> list[str]:
-    """Frozen tensors that the source's `weights` can't supply, such as resized embeddings."""
-    conversion, targets = Conversion(model, weights), Targets(model)
+def not_in_source(model: nn.Module, weights: Mapping[str, Stored], source: Source | None) -> list[str]:
+    """Frozen tensors that the source's `weights` can't supply, such as embeddings that a script has resized."""
+    base, targets = BaseWeights(model, weights, source.vocabulary if source else None), Targets(model)
     frozen = [name for name, tensor in targets.tensors.items() if not tensor.requires_grad]
-    found = {name: conversion.find(name) for name in frozen}
+    found = {name: base.find(name) for name in frozen}
     return [name for name, tensor in found.items() if tensor is None or tensor.shape != targets.shape(name)]
 
 
@@ -160,7 +161,7 @@ def saved_adapter_keys(
 ) -> dict[str, str]:
     """What an adapter file has to hold. Resized embeddings belong to it, and so do the base model's `own` tensors."""
     keys = adapter_keys(model, adapter, embeddings=embeddings)
-    if (weights := weights_at_hand(source)) and (new := set(not_in_source(model, weights))):
+    if (weights := weights_at_hand(source)) and (new := set(not_in_source(model, weights, source))):
         with_embeddings = adapter_keys(model, adapter, embeddings=True)
         if new & (set(with_embeddings.values()) - set(keys.values())):
             keys = with_embeddings

@@ -15,6 +15,7 @@ from ..runtime.console import say
 from ..runtime.errors import UserError
 from ..runtime.region import Region, local
 from .keys import Conversion, adapter_keys
+from .new_rows import BaseWeights
 from .pretrained import complete_files, fetch_weights, open_file, weights_at_hand
 from .shards import distinct, model_tensors, receive, send
 from .stored import Stored, held
@@ -113,10 +114,10 @@ def load_pretrained(model: nn.Module, source: Source, *, skip: Collection[str] =
         ranks.on_main(lambda: fetch_weights(source))
 
     def find() -> dict[str, Stored]:
-        conversion = Conversion(model, weights_at_hand(source))
+        base = BaseWeights(model, weights_at_hand(source), source.vocabulary)
         if ranks.rank() == 0:
-            _check_ties(conversion, source)
-        return targets.checked(conversion.find, source.name)
+            _check_ties(base.conversion, source)
+        return targets.checked(base.find, source.name)
 
     listings = ranks.gather(_listing(source.folder))
     if listings[0] and all(listing == listings[0] for listing in listings):

@@ -64,7 +64,11 @@ def model_files(model: Any, source: Source | None, processor: Any = None) -> Fil
     files = read_files(source.folder, PATTERNS + ("*.py",) * source.trust_remote_code) if source else {}
     if changed := source and changed_config(source):
         files[CONFIG] = changed
-    before, files = files, files if processor is None else _with_processor(files, processor, source)
+    before = files
+    if processor is not None:
+        files = _with_processor(files, processor, source)
+    elif source and source.adapter:
+        files = overlaid(files, read_files(source.adapter, PROCESSING))
     retokenized = any(text != before.get(name) for name, text in _only(files, _TOKENIZER).items())
     if isinstance(plain, PreTrainedModel):
         # Trainer.train() copies the tokenizer's special ids into both configs. That alone is no change.

@@ -6,14 +6,14 @@ import itertools
 import json
 import re
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import xxhash
 from tokenizers import AddedToken, Tokenizer
 
 from ..read.values import MAX_TEXT_CHARACTERS, shared_length
-from ..types import BadRow
+from ..types import BadRow, writable_tokens
 from . import windows
 from .template import any_of
 from .windows import END, START
@@ -33,6 +33,7 @@ def fingerprint_of(tokenizer: Any) -> str:
         sample = tokenizer.encode(" A sample,\n\twith Ünïcode 12345  and CAPS.")
         content = repr((sorted(tokenizer.get_vocab().items()), tokenizer.added_tokens_decoder, sample))
     named = json.dumps(tokenizer.special_tokens_map, sort_keys=True, default=str)
+    named += "".join(map(repr, sorted(writable_tokens(tokenizer))))
     return xxhash.xxh3_128_hexdigest(f"{type(tokenizer).__name__} {named} {content}".encode())
 
 
@@ -48,11 +49,13 @@ def _backend_of(tokenizer: Any) -> Tokenizer | None:
 
 
 class SpanTokenizer:
-    def __init__(self, tokenizer: Any, guarded: Iterable[str] = ()) -> None:
+    def __init__(self, tokenizer: Any, guarded: Collection[str] = ()) -> None:
         """`guarded` are tokens that a message can't write, beside the special ones."""
         self._tokenizer = tokenizer
         self._backend = _backend_of(tokenizer)
         wanted = {*guarded, *tokenizer.all_special_tokens}
+        named = (token for token in tokenizer.special_tokens_map.values() if isinstance(token, str))
+        self._writable = writable_tokens(tokenizer).difference(guarded, named)
         self._guarded: dict[int, AddedToken] = {
             number: token
             for number, token in tokenizer.added_tokens_decoder.items()
@@ -68,9 +71,9 @@ class SpanTokenizer:
         """The token that the tokenizer puts before plain text, if it does."""
 
     def escape(self, value: Any, *, thinks: bool = False) -> Any:
-        """Hide special tokens from the template and the tokenizer. `encode` spells them out again."""
+        """Hide all but the user's special tokens from the template and the tokenizer. `encode` spells them out."""
         if isinstance(value, str):
-            kept = _THINKING if thinks else ()
+            kept = self._writable.union(_THINKING) if thinks else self._writable
             return self.pattern.sub(lambda m: m[0] if m[0] in kept else f"Zq7{self.ids[m[0]]}t7qZ", value)
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
