@@ -1,6 +1,7 @@
 """What both peers have: the model's name, the batch, the optimizer, and the fields of `TrainingArguments`."""
 
 import json
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -79,10 +80,6 @@ def check_message_keys(keys: PeerKeys, key: str, *, role: str = "role", content:
         keys.refuse(key, 'A message needs "role" and "content", or "from" and "value". Rename the keys in the data.')
 
 
-def first_rows(source: DataSource, count: int) -> None:
-    source["split"] = f"{source.get('split', 'train')}[:{count}]"
-
-
 def hold_out(keys: PeerKeys, key: str) -> None:
     """A fraction of the training rows, or a number of them."""
     size = keys.take(key, float, 0)
@@ -95,13 +92,15 @@ def hold_out(keys: PeerKeys, key: str) -> None:
         keys.became(key, "data.eval")
     else:
         first = keys.draft.get("data.train")[0]
-        name, _, bounds = first.get("split", "train").partition("[")
-        if bounds[:1] not in ("", ":") or "%" in bounds or "+" in name + bounds:
-            keys.refuse(key, f"A number of rows can't be taken from the split {first['split']}. Give a fraction.")
+        split, count = first.get("split", "train"), int(size)
+        if not split.isidentifier() or first.get("max_rows", math.inf) <= count:
+            keys.refuse(key, f"{count:,} rows can't be taken from the first source, as it is cut. Give a fraction.")
         held = {name: value for name, value in first.items() if name != "weight"}
-        keys.draft.set("data.eval", [held | {"split": f"{name}[:{size:.0f}]"}])
-        first["split"] = f"{name}[{size:.0f}{bounds or ':]'}"
-        keys.change(key, f"The first {size:,.0f} rows of the first source are held out. A fraction is drawn at random.")
+        keys.draft.set("data.eval", [held | {"max_rows": count}])
+        first["split"] = f"{split}[{count}:]"
+        if "max_rows" in first:
+            first["max_rows"] -= count
+        keys.change(key, f"The first {count:,} rows of the first source are held out. A fraction is drawn at random.")
 
 
 def batch(keys: PeerKeys, key: str, default: int, *, packed: bool) -> None:

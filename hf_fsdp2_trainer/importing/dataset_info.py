@@ -32,7 +32,7 @@ class DatasetInfo:
     def __init__(self, keys: PeerKeys, stage: str) -> None:
         self._keys, self._stage = keys, stage
         self._most = keys.take("max_samples", Count)
-        keys.change("max_samples", f"Each source is cut to its first {self._most} rows.")
+        keys.became("max_samples", "max_rows")
         folder = keys.take("dataset_dir", str, "data")
         self._path = None if folder == "ONLINE" else self._find(folder)
         self._entries = self._read(self._path) if self._path else {}
@@ -64,7 +64,7 @@ class DatasetInfo:
         entry = self._keys.within(f"{_FILE}[{name}]", values)
         source = self._place(entry) | {"columns": self._columns(entry)}
         if counts := [count for count in (entry.take("num_samples", Count), self._most) if count]:
-            common.first_rows(source, min(counts))
+            source["max_rows"] = min(counts)
         entry.change("num_samples", "The first rows are taken, not a random sample, and none is repeated.")
         entry.finish({})
         return source

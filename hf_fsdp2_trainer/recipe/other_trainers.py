@@ -37,7 +37,10 @@ EXPLAINED = {
         "Examples are always packed, with no padding. To count the batch in tokens, use data.batch_tokens.",
     ),
     **dict.fromkeys(("gradient_accumulation_steps", "per_device_train_batch_size", "micro_batch_size"), _BATCH),
-    "max_samples": 'Limit each source in data.train: {path: a.jsonl, split: "train[:1000]"}.',
+    "max_samples": "Limit each source in data.train: {path: a.jsonl, max_rows: 1000}.",
+    **dict.fromkeys(
+        ("interleave_probs", "mix_strategy"), "Weight each source in data.train: {path: a.jsonl, weight: 3}."
+    ),
     "warmup_ratio": "training.warmup_steps takes a ratio too: below 1, it is a share of the run.",
     **dict.fromkeys(("dataset", "datasets"), "data.train names the files or Hub data sets."),
     **dict.fromkeys(("eval_dataset", "test_datasets"), "data.eval names the files or Hub data sets."),
