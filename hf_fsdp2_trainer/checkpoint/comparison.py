@@ -9,10 +9,10 @@ from typing import Any
 from peft import LoraConfig
 from transformers import CONFIG_MAPPING, TrainingArguments
 
+from ..models.overrides import config_values
 from ..recipe import marks, yaml_file
 from ..runtime.agreement import shown
 from ..runtime.errors import UserError
-from ..weights.model_files import config_values
 from .identity import BATCH, CONFIG_KEY, Run, as_json, describe_adapter, flattened
 
 # Release 0.1.0 had these settings and did not record them. The default is only a guess at what such a run had.

@@ -13,6 +13,7 @@ from peft import PeftConfig, get_peft_model
 
 from ..models.build import BASE_CONFIG, refuse_quantised
 from ..models.names import peft_name, plain_name
+from ..models.overrides import config_values
 from ..models.source import Source, locate, source_at_hand
 from ..models.vocabulary import Vocabulary, rows_of
 from ..recipe.model_config import ModelConfig
@@ -35,6 +36,8 @@ _HEADS = {
     "TOKEN_CLS": "TokenClassification",
     "QUESTION_ANS": "QuestionAnswering",
 }
+# Variants of LoRA that change how it is trained, and not what it computes afterwards.
+_TRAINING_ONLY = ("velora", "monteclora")
 _NO_CLASS = (
     "{} needs its base model's class, which is not part of transformers, and export runs no code from a model.\n"
     "Load it in Python, and use trainer.save_model or PEFT's merge_and_unload."
@@ -135,7 +138,7 @@ def _resized(adapter: Mapping[str, Stored], settings: dict[str, Any], rows: int 
 
 def _config(text: bytes | None) -> Any:
     """None unless it is of one of transformers' own classes."""
-    raw = small.config_values(text) if text else {}
+    raw = config_values(text) if text else {}
     known = raw.get("model_type") in transformers.CONFIG_MAPPING
     return transformers.CONFIG_MAPPING[raw["model_type"]].from_dict(raw) if known else None
 
@@ -166,6 +169,7 @@ def _with_adapter(model: Any, settings: dict[str, Any]) -> Any:
         )
     # These would have PEFT import a module that the file names, or initialise weights that are not there.
     harmless = {"auto_mapping": None, "megatron_config": None, "init_lora_weights": True}
+    harmless |= {f"{variant}_config": None for variant in _TRAINING_ONLY}
     plain = {key: harmless[key] for key in harmless.keys() & settings.keys()} | {"base_model_name_or_path": None}
     config = PeftConfig.from_peft_type(**settings | plain)
     if config.is_prompt_learning:
@@ -202,6 +206,7 @@ def _write_merged(
     model = _with_adapter(model, settings)
     state = model_tensors(model)
     saved = {name: each for name, each in rest.items() if name in state}
+    adapter = {key: each for key, each in adapter.items() if not any(f".lora_{one}_" in key for one in _TRAINING_ONLY)}
     saved |= adapter_tensors(model, adapter, "the adapter")
     # What a trained copy replaces, such as a new head, the base model need not have.
     needed = {id(tensor) for name, tensor in state.items() if ".original_module." not in name}

@@ -20,10 +20,11 @@ from transformers import PreTrainedConfig
 
 from ..data.cache.store import StoredExamples
 from ..models.names import unwrap
+from ..models.overrides import config_values
 from ..models.source import Source
 from ..recipe.marks import Mark, marked
 from ..weights.keys import plain_view
-from ..weights.model_files import CONFIG, config_values, read_files
+from ..weights.model_files import CONFIG, read_files
 from ..weights.pretrained import fingerprint, weights_at_hand
 
 Run = dict[str, Any]

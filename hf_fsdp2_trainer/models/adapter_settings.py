@@ -4,10 +4,11 @@ import dataclasses
 from typing import Any
 
 from peft import LoraConfig, PeftConfig, PeftMixedModel
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import nn
 
 from ..runtime.errors import UserError
-from .names import active_adapters, adapters_of
+from .names import active_adapters, adapters_of, plain_name
 
 TESTED = frozenset(
     """
@@ -57,6 +58,12 @@ def check_attached(model: nn.Module, *, packed: bool, checkpointed: bool, severa
             "Several adapters are active at once, and a saved adapter would hold only one of them.\n"
             "Merge the others into the model first, and train one."
         )
+    for name, layer in model.named_modules():
+        if isinstance(layer, TrainableTokensLayer) and not isinstance(layer.base_layer, nn.Embedding | nn.Linear):
+            raise UserError(
+                f"lora.trainable_token_indices reach {plain_name(name)}, which has an adapter or a trained copy.\n"
+                "Take it out of lora.target_modules and lora.modules_to_save."
+            )
     for config in adapters_of(model).values():
         check_fields(config)
         velora = getattr(config, "velora_config", None)

@@ -17,7 +17,7 @@ from ..data.types import tokenizer_of
 from ..recipe.model_config import ModelConfig
 from ..runtime.errors import UserError
 from .families import has_tower
-from .overrides import overridden
+from .overrides import config_values, overridden
 from .parameters import set_tensors
 from .source import Source
 from .tokenizer import extend, own_folder, read_processor
@@ -32,7 +32,7 @@ def load_config(source: Source) -> Any:
     refuse_quantised(config, source.name)
     if not source.overrides:
         return config
-    values = json.loads(changed_config(source) or b"")
+    values = config_values(changed_config(source) or b"")
     try:
         return type(config).from_dict(values, name_or_path=config.name_or_path)
     except (KeyError, TypeError, ValueError, StrictDataclassError) as error:
@@ -69,7 +69,7 @@ def _read_config(source: Source) -> Any:
         config = AutoConfig.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
         if path.name != BASE_CONFIG:
             return config
-        return type(config).from_dict(json.loads(path.read_bytes()), name_or_path=config.name_or_path)
+        return type(config).from_dict(config_values(path.read_bytes()), name_or_path=config.name_or_path)
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
             raise UserError(

@@ -43,7 +43,7 @@ def add_adapters(model: Any, peft_config: Any, source_revision: str | None = Non
     )
     try:
         wrapped = get_peft_model(model, config, revision=source_revision)
-    except (ValueError, ImportError) as error:
+    except (ValueError, TypeError, ImportError) as error:
         raise UserError(f"lora: {error}") from None
     replace_parameters(wrapped, lambda name, old: old.to("meta") if plain_name(table_of(name)) in empty else None)
     return wrapped

@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -23,6 +24,11 @@ _ROPE = ("rope_parameters", "rope_scaling", "rope_theta")
 """The last two are the older spelling of the first."""
 _UNSCALED = {"rope_type", "rope_theta", "partial_rotary_factor", "mrope_section"}
 _SCALING = set(RopeParameters.__annotations__) - _UNSCALED
+
+
+def config_values(text: bytes | str) -> dict[str, Any]:
+    """A config.json as its class takes it. JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+    return json.loads(text, object_hook=lambda each: float(each["__float__"]) if list(each) == ["__float__"] else each)
 
 
 def overridden(values: Values, config: PreTrainedConfig, overrides: Mapping[str, Any]) -> Values:

@@ -16,6 +16,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from ..models.build import BASE_CONFIG, changed_config
 from ..models.names import active_adapters, adapters_of
+from ..models.overrides import config_values
 from ..models.source import Source
 from .keys import plain_view
 
@@ -45,11 +46,6 @@ def read_files(folder: Path, patterns: tuple[str, ...] = PATTERNS) -> Files:
 
 def to_json(value: Any) -> bytes:
     return (json.dumps(value, indent=2) + "\n").encode()
-
-
-def config_values(text: bytes | str) -> dict[str, Any]:
-    """A config.json as its class takes it. JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
-    return json.loads(text, object_hook=lambda each: float(each["__float__"]) if list(each) == ["__float__"] else each)
 
 
 def _saved(save: Callable[[str], Any]) -> Files:
