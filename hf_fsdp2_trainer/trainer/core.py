@@ -126,7 +126,7 @@ class FSDP2Trainer(transformers.Trainer):
 
         # 2. Join them, and see that they were started alike.
         device = devices.start(args.device.type, args.ddp_timeout)
-        self._configs = {
+        self._configs: dict[str, Any] = {
             "model": arguments.model_section(model),
             "objective": objective,
             "data": data,
@@ -553,10 +553,8 @@ class FSDP2Trainer(transformers.Trainer):
             return PairFeed(*parts) if config.pairs else PackedFeed(*parts)
         model = self._configs["model"]
         other = find_reference(config, model, examples.model_config, examples.processor)
-        reference = ReferenceModel(
-            other, source and partial(self._factory.build, model, self.args, source), self.args.seed
-        )
-        return DpoFeed(*parts, self.args, self._checkpointer, reference)
+        rebuild = partial(self._factory.build, model, self.args, source) if source else None
+        return DpoFeed(*parts, self.args, self._checkpointer, ReferenceModel(other, rebuild, self.args.seed))
 
     def _has_own_loss(self) -> bool:
         return type(self).compute_loss is not FSDP2Trainer.compute_loss or self.compute_loss_func is not None

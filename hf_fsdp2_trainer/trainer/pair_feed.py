@@ -65,7 +65,7 @@ class PairFeed(PackedFeed):
 class DpoFeed(PairFeed):
     """The reference scores the pairs that the run will reach, packed as the run will pack them.
 
-    So the first step's margins are exactly 0, also in bf16.
+    So the first step's margins are exactly 0, also in bf16, unless the blocks are compiled.
     """
 
     def __init__(

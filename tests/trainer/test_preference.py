@@ -163,6 +163,26 @@ def test_with_images_in_a_context_group(tmp_path, objective):
     run_ranks(3, lambda: check(folder, tmp_path / "out", objective, rows, **options) and None)
 
 
+@pytest.mark.slow
+def test_a_pair_whose_image_is_damaged_is_left_out(tmp_path):
+    folder, good = tiny_vision.save_vision_model(tmp_path / "model"), vision_pairs(tmp_path, video=False)[:3]
+    (tmp_path / "cut.png").write_bytes((tmp_path / "0.png").read_bytes()[:200])
+    question = tiny_vision.row(("image", str(tmp_path / "cut.png")), "What?")["messages"][0]
+    bad = {side: [question, chat[1]] for side, chat in good[0].items()}
+    objective, data = OBJECTIVES[1], {"on_bad_row": "skip", "max_length": 1024, "batch_size": 22}
+
+    def work():
+        trainer = trainer_for(folder, tmp_path / "out", objective, [bad, *good * 7], data=data)
+        trainer.train()
+        (line,) = lines_of(trainer)
+        assert line["examples"] == 21
+        assert_close(
+            line, pair_reference.step(plain(folder), plain(folder), trainer.processing_class, good, **objective)
+        )
+
+    run_ranks(2, work)
+
+
 def test_a_prompt_and_its_images_are_computed_once(tmp_path):
     folder, rows = tiny_vision.save_vision_model(tmp_path / "model"), vision_pairs(tmp_path)[1:3]
 
