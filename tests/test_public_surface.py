@@ -30,7 +30,7 @@ FIELDS = {
     "DataConfig": "train=None, eval=None, eval_generations=0, columns={}, system=None, train_on='assistant', "
     "max_length=4096, min_pixels=None, max_pixels=None, video_fps=2, max_frames=32, batch_size=32, "
     "batch_tokens=None, micro_batch_tokens=None, shuffle=True, on_bad_row='stop', cache_dir=None, "
-    "metrics=[], eval_turns='last'",
+    "metrics=[], eval_turns='last', streaming=False, shuffle_buffer=10000",
     "ObjectiveConfig": "name='sft', beta=None, loss='sigmoid', sft_weight=0, margin=None, reference=None",
     "ShardingConfig": "precision='auto', quantize=None, activation_checkpointing='full', activation_offload=False, "
     "cpu_offload=False, reshard_after_forward=True, replicas=1, compile=False, blocks=None, context_parallel=1, "

@@ -19,7 +19,7 @@ from ..parallel.layout import Layout
 from ..parallel.sharded_model import ShardedModel
 from ..runtime import activity, ranks
 from ..runtime.console import say
-from ..runtime.errors import Failure, Stopped, UserError
+from ..runtime.errors import Failure, SaveFirst, Stopped, UserError
 from ..runtime.signals import StopRequest
 from ..runtime.watchdog import Watchdog
 from ..weights.pretrained import fetch_weights
@@ -50,8 +50,7 @@ class Checkpointer:
         self._signal = 0
         """The one that the ranks have agreed to stop on."""
         self.save_is_due = False
-        self.more_files: Callable[[], dict[str, bytes]] = dict
-        """What the feed keeps in each checkpoint."""
+        self._is_failing = False
         self._saved_step, self._saved_at = 0, time.monotonic()
         self._skipped = 0
         """How many of the latest steps were skipped, in a row."""
@@ -243,10 +242,40 @@ class Checkpointer:
 
     # Saving
 
-    def save(self, now: Snapshot, sharded: ShardedModel, processor: Any, *, training: bool) -> Path | None:
+    @contextmanager
+    def saving_on_failure(self, save: Callable[[], None]) -> Iterator[None]:
+        """Between two steps. A `SaveFirst` becomes its own failure, which then says where the run is saved."""
+        try:
+            yield
+        except SaveFirst as error:
+            failure, step = error.failure, self.progress.step
+            if not step:
+                raise failure from None
+            try:
+                self._is_failing = True
+                if self._saved_step != step:
+                    save()
+                self.wait()
+                saved = f"The run is saved in {self.folder.checkpoint(step)}. Run the same command again to go on."
+            except Failure as second:
+                saved = f"Also, {second}"
+            finally:
+                self._is_failing = False
+            raise type(failure)(f"{failure}\n{saved}") from None
+
+    def save(
+        self,
+        now: Snapshot,
+        sharded: ShardedModel,
+        processor: Any,
+        more_files: Callable[[], dict[str, bytes]],
+        *,
+        training: bool,
+    ) -> Path | None:
         """Start to write a checkpoint. Returns its folder if that is to be pushed to the Hub."""
         assert self._writer is not None
         args, folder, step = self._args, self.folder, now.state.global_step
+        stops = self._signal or self._is_failing
         keep = None if self._skipped else self._keep  # these weights may be why the steps fail
         with self.watchdog.watching(lambda: f"in the save after step {step}"):
             self.wait()
@@ -256,13 +285,13 @@ class Checkpointer:
                 now.state.best_model_checkpoint = str(folder.checkpoint(best_step))
             best = now.state.best_model_checkpoint
             constants = self._constants or contents.RunConstants.of(sharded.model, sharded.source, processor)
-            optimizer = None if args.save_only_model and not self._signal else now.optimizer
+            optimizer = None if args.save_only_model and not stops else now.optimizer
             tensors, entries = contents.tensors(sharded, constants, optimizer)
             pieces = own_pieces(tensors) | contents.random_pieces(args.device, self.random.ahead)
-            constants = replace(constants, files=constants.files | (self.more_files() if ranks.rank() == 0 else {}))
+            constants = replace(constants, files=constants.files | (more_files() if ranks.rank() == 0 else {}))
             files = now.files(self._run, constants, self.progress.position(now.control), entries)
             read_next = args.push_to_hub or any(map(trackers.reads_checkpoints, now.callbacks))
-            goes_on = training and not self._signal and not now.control.should_training_stop
+            goes_on = training and not stops and not now.control.should_training_stop
             copy = self._writer.can_copy(pieces, wanted=goes_on and not read_next)
             commit = partial(folder.commit, step, keep, best)
             self._writer.start(folder.unfinished(step), pieces, files, commit, copy=copy, guard=self.guard)
@@ -270,7 +299,7 @@ class Checkpointer:
             if not copy:
                 self.wait()
         self._saved_at = time.monotonic()
-        return folder.checkpoint(step) if args.push_to_hub and not self._signal else None
+        return folder.checkpoint(step) if args.push_to_hub and not stops else None
 
     def wait(self) -> None:
         """For the checkpoint that is being written."""

@@ -19,6 +19,7 @@ from ..data.cache.preparation import Prepared
 from ..data.cache.store import StoredExamples
 from ..data.read.pair_columns import SIDES
 from ..data.read.values import count
+from ..data.stream.stream import stream_lines
 from ..data.types import IGNORE, Example
 from ..recipe.data_config import DataConfig
 from ..recipe.loading import Recipe
@@ -54,6 +55,8 @@ def run(recipe: Recipe, *, limit: int | None = None, json: bool = False) -> int:
             page.print(f"\n{count(bad, 'bad row')}:", style="bold")
             for line in bad_rows:
                 page.print(_safe(line))
+    if json and recipe.data.streaming:
+        console.say(next(stream_lines(recipe.data, prepared)))
     prepared.warn_of_dropped_calls()
     for report in reports:
         report.check(recipe.data)
@@ -141,13 +144,17 @@ def _summary(prepared: Prepared, data: DataConfig, args: TrainingArguments) -> I
             labelled = f"{labels:,} labelled ({labels / tokens:.0%})"
             yield f"{side}: {count(len(examples), _unit(examples))}, {count(tokens, 'token')}, {labelled}"
     if prepared.train:
-        yield from (*_steps(prepared.train, data, args), "", *_histogram(prepared.train), "")
+        yield from (*_steps(prepared, prepared.train, data, args), "", *_histogram(prepared.train), "")
     if not any(report.tally.facts["cut"] or report.tally.facts["cut to nothing"] for report in reports):
         yield f"data.max_length={data.max_length} cuts nothing."
 
 
-def _steps(examples: StoredExamples, data: DataConfig, args: TrainingArguments) -> Iterator[str]:
+def _steps(prepared: Prepared, examples: StoredExamples, data: DataConfig, args: TrainingArguments) -> Iterator[str]:
     size = batch_size_of(data, examples)
+    if data.streaming:
+        yield f"Steps: {args.max_steps:,} of {count(size, _unit(examples))} each"
+        yield from stream_lines(data, prepared)
+        return
     schedule = schedule_of(examples, size, None, args.dataloader_drop_last)
     total = schedule.steps_in_run(args.max_steps, args.num_train_epochs)
     yield f"Steps: {total:,} of {count(size, _unit(examples))} each; an epoch has {len(schedule):,}"

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..data.cache.preparation import Prepared, prepare_data
 from ..data.read.values import count
+from ..data.stream.stream import stream_lines
 from ..data.types import MediaCodec, tokenizer_of
 from ..models.build import load_config, load_processor
 from ..models.families import make_codec
@@ -42,12 +43,15 @@ def run(recipe: Recipe) -> int:
     for side, examples in (("Training", prepared.train), ("Evaluation", prepared.eval)):
         if examples is not None:
             console.say(f"{side}: {count(len(examples), 'example')}, {int(examples.lengths.sum()):,} tokens")
-    for note in prepared.notes:
+    for note in (*(stream_lines(recipe.data, prepared) if recipe.data.streaming else ()), *prepared.notes):
         console.say(note)
     prepared.warn_of_dropped_calls()
     for model in filter(None, (source, reference)):
         fetch_weights(model)
     root = next(report.folder.parent for own in prepared.reports.values() for report in own)
     console.say(f"The model is in {source.folder}, and the tokens are in {root}.")
-    console.say("Ready. Training needs no network now (HF_HUB_OFFLINE=1).")
+    if recipe.data.streaming:
+        console.say("Ready. With data.streaming, training still needs the network for any data that is not local.")
+    else:
+        console.say("Ready. Training needs no network now (HF_HUB_OFFLINE=1).")
     return 0

@@ -8,6 +8,7 @@ from pydantic.dataclasses import dataclass
 from .constraints import STRICT_KEYS, Count, CountOrZero, PathText, Positive
 
 DEFAULT_BATCH_SIZE = 32
+DEFAULT_SHUFFLE_BUFFER = 10_000
 FILE_KINDS = ("json", "csv", "parquet", "arrow", "text")
 """As a `path` beside `data_files`, these say how to read the files, as in `datasets.load_dataset`."""
 
@@ -50,12 +51,18 @@ class DataConfig:
     """Scores for generated answers: built-in names, or `module:function`."""
     eval_turns: Literal["last", "all"] = "last"
     """The assistant turns of an evaluation row that the model is asked to write."""
+    streaming: bool = False
+    """Read the training rows while training. Needs `training.max_steps`."""
+    shuffle_buffer: Count = DEFAULT_SHUFFLE_BUFFER
+    """Rows of each streamed source that are shuffled at a time."""
 
     def __post_init__(self) -> None:
         if self.batch_size is not None and self.batch_tokens is not None:
             raise ValueError("batch_size and batch_tokens both set the batch. Keep one of them.")
         if self.batch_size is None and self.batch_tokens is None:
             self.batch_size = DEFAULT_BATCH_SIZE
+        if self.shuffle_buffer != DEFAULT_SHUFFLE_BUFFER and not (self.streaming and self.shuffle):
+            raise ValueError("shuffle_buffer is used only with streaming and shuffle. Remove it, or set both to true.")
         if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
             raise ValueError(f"min_pixels ({self.min_pixels}) is above max_pixels ({self.max_pixels}).")
 

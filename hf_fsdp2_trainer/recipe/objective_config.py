@@ -61,5 +61,10 @@ class ObjectiveConfig:
     def check(self, data: DataConfig | None) -> None:
         if self.pairs and data is None:
             raise UserError(f"objective={self.name} reads raw rows, and packs them. Pass data=DataConfig() as well.")
+        if self.name == "dpo" and data is not None and data.streaming:
+            raise UserError(
+                "data.streaming can't be used with dpo, whose reference scores all pairs before the first step.\n"
+                "Set it to false, or use simpo or orpo, which need no reference."
+            )
         if self.pairs and data is not None and data.train_on == "all":
             raise UserError(f"data.train_on=all can't be used with {self.name}, which scores only the last answer.")

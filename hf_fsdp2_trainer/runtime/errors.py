@@ -15,6 +15,14 @@ class UserError(Failure, ValueError):
     exit_code = 2
 
 
+class SaveFirst(Failure):
+    """Every rank has met `failure` between two steps, so the run can be saved before it ends."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure)
+        self.failure = failure
+
+
 class Stopped(SystemExit):
     """The run was asked to stop, and has saved. A script that does not catch this exits with 75."""
 

@@ -62,6 +62,16 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def scatter(values: list[T]) -> T:
+    """This rank's entry in rank 0's list."""
+    if is_alone():
+        return values[0]
+    own: list[Any] = [None]
+    with waiting():
+        dist.scatter_object_list(own, values if rank() == 0 else None, src=0, group=host_group())
+    return own[0]
+
+
 def _reduce(numbers: Sequence[float], op: dist.ReduceOp.RedOpType) -> list[float]:
     if is_alone():
         return list(numbers)

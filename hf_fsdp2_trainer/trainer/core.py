@@ -234,10 +234,11 @@ class FSDP2Trainer(transformers.Trainer):
                 self._holding(trial),
                 self._checkpointer.starting(resume_from_checkpoint) as checkpoint,
                 arguments.overridden(self.args, activation_checkpointing=checkpointing),
-                ExitStack() as displays,
+                ExitStack() as at_end,
             ):
                 for display in self._displays:
-                    displays.callback(display.close)
+                    at_end.callback(display.close)
+                at_end.callback(self._feed.after_training)
                 return super().train(checkpoint, trial, *args, **kwargs)
         finally:
             self.is_in_train = False
@@ -374,6 +375,7 @@ class FSDP2Trainer(transformers.Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None:
             self._checkpointer.load_optimizer(checkpoint, self.model, self._plain_optimizer, self.lr_scheduler)
+            self._feed.resume(checkpoint, self.args)
 
     # An epoch
 
@@ -410,7 +412,7 @@ class FSDP2Trainer(transformers.Trainer):
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         loader, shifts = self.callback_handler.train_dataloader, self._loss_shifts_labels
-        with self._meter.waiting_for_data():
+        with self._checkpointer.saving_on_failure(self._save_now), self._meter.waiting_for_data():
             return self._feed.fetch(super().get_batch_samples, epoch_iterator, num_batches, loader, shifts=shifts)
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
@@ -468,8 +470,7 @@ class FSDP2Trainer(transformers.Trainer):
             self._meter.end_line()
         super()._maybe_log_save_evaluate(loss, grad_norm, *args, **kwargs)
         if self._checkpointer.save_is_due:  # save_strategy "best" has overruled the clock or a signal
-            self._save_checkpoint(self.model, None)
-            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+            self._save_now()
         self._checkpointer.stop_if_asked()
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -492,8 +493,11 @@ class FSDP2Trainer(transformers.Trainer):
         self.store_flos()
         loop = self.lr_scheduler, self.state, self.control, self.callback_handler.callbacks
         now = Snapshot(self._plain_optimizer, *loop, self._tr_loss, self._globalstep_last_logged, self._meter.state())
+        files = self._feed.checkpoint_files
         with self._holding(trial):
-            to_push = self._checkpointer.save(now, self.sharded, self.processing_class, training=self.is_in_train)
+            to_push = self._checkpointer.save(
+                now, self.sharded, self.processing_class, files, training=self.is_in_train
+            )
         if to_push is not None:
             self._push_from_checkpoint(str(to_push))
 
@@ -555,6 +559,10 @@ class FSDP2Trainer(transformers.Trainer):
         other = find_reference(config, model, examples.model_config, examples.processor)
         rebuild = partial(self._factory.build, model, self.args, source) if source else None
         return DpoFeed(*parts, self.args, self._checkpointer, ReferenceModel(other, rebuild, self.args.seed))
+
+    def _save_now(self) -> None:
+        self._save_checkpoint(self.model, None)
+        self.control = self.callback_handler.on_save(self.args, self.state, self.control)
 
     def _has_own_loss(self) -> bool:
         return type(self).compute_loss is not FSDP2Trainer.compute_loss or self.compute_loss_func is not None

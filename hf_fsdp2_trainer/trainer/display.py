@@ -11,6 +11,7 @@ from transformers import TrainerCallback
 
 from ..data.batch.loader import Steps
 from ..data.batch.mix import mix_lines
+from ..data.stream.stream import StreamSetup, stream_lines
 from ..data.types import Prompt
 from ..models import nf4
 from ..parallel.sharded_model import ShardedModel
@@ -43,15 +44,26 @@ def describe_data(steps: Steps, count: int, notes: list[str], runner: StepRunner
     _row("steps", f"{count:,} of {steps.schedule.batch_size:,} {unit}, which keep the ranks {busy:.0%} busy")
     for line in mix_lines(examples, steps.schedule, count):
         _row("mix", line)
-    for note in notes:
-        console.say(note)
-    if runner.why_not_packed:
-        console.say(f"Examples go through this model one at a time, not packed: {runner.why_not_packed}.")
+    _show_notes(notes, runner)
     if busy < _LEAST_BUSY:
         console.warn(
             f"the batch keeps {runner.sharded.layout.world_size} ranks only {busy:.0%} busy. "
             "Raise data.batch_size (or data.batch_tokens), or use fewer ranks."
         )
+
+
+def describe_stream(stream: StreamSetup, count: int, notes: list[str], runner: StepRunner) -> None:
+    for line in stream_lines(stream.config, stream.prepared):
+        _row("stream", line)
+    _row("steps", f"{count:,} of {stream.batch_size:,} {'pairs' if stream.pairs else 'examples'}")
+    _show_notes(notes, runner)
+
+
+def _show_notes(notes: list[str], runner: StepRunner) -> None:
+    for note in notes:
+        console.say(note)
+    if runner.why_not_packed:
+        console.say(f"Examples go through this model one at a time, not packed: {runner.why_not_packed}.")
 
 
 def _row(label: str, text: str) -> None:

@@ -53,6 +53,16 @@ class Feed(ABC):
     def before_first_step(self) -> None:  # noqa: B027
         """The output folder is the run's. The model's weights may not be loaded yet."""
 
+    def resume(self, checkpoint: str, args: TrainingArguments) -> None:  # noqa: B027
+        """The loader is made, and the run goes on from this checkpoint."""
+
+    def checkpoint_files(self) -> dict[str, bytes]:
+        """What the feed keeps in a checkpoint. Called on rank 0."""
+        return {}
+
+    def after_training(self) -> None:  # noqa: B027
+        """However it has ended."""
+
     # Loaders
 
     def train_loader(self, stock: Stock, args: TrainingArguments) -> Any:

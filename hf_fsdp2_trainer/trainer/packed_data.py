@@ -9,6 +9,7 @@ from ..data.batch.mix import schedule_of
 from ..data.batch.schedule import Schedule, batch_size_of
 from ..data.cache.preparation import prepare_data
 from ..data.cache.store import StoredExamples
+from ..data.stream.stream import StreamSetup
 from ..models.build import apply_chat_template, load_config, load_processor
 from ..models.families import make_codec
 from ..models.names import unwrap
@@ -57,6 +58,10 @@ class PackedData:
         self.train, self.notes, self.stop_ids = prepared.train, prepared.notes, prepared.stop_ids
         self.eval: Any = {key: self._prepare(rows) for key, rows in named.items()} if named else prepared.eval
         self.batch_size = batch_size_of(config, self.train) if self.train is not None else 0
+        self.stream: StreamSetup | None = None
+        """With it, `train` has only the first rows."""
+        if config.streaming and self.train is not None:
+            self.stream = StreamSetup(config, prepared, self.processor, self.codec, pairs, self.batch_size)
         preflight.check_data(config, args, self.train, self.eval_sets)
 
     @property

@@ -27,11 +27,12 @@ from ..step.costs import costs_of
 from ..step.objective import Objective
 from ..step.pieces import Cutter
 from ..step.runner import StepRunner
-from .display import describe_data, show_answers
+from .display import describe_data, describe_stream, show_answers
 from .feed import Feed, Stock, loader_options
 from .meter import Meter
 from .packed_data import PackedData
 from .stop_tokens import warn_if_unlearnable
+from .stream_loader import NoteBadRows, StreamLoader
 
 _EVALUATION_PASSES = 4
 """Micro-batches that a rank gets at a time in evaluation: enough to pack well, few enough to hold pixels."""
@@ -42,6 +43,9 @@ class PackedFeed(Feed):
 
     def __init__(self, data: PackedData, objective: Objective, meter: Meter) -> None:
         self.data, self._config, self._objective, self._meter = data, data.config, objective, meter
+        self._last_made: StreamLoader | None = None
+        self._stream: StreamLoader | None = None
+        """The one that is trained on. A script may ask for others, to look at."""
         self._undecodable: dict[str, UndecodableRows] = {}
         self._answers: list[dict[str, str]] = []
 
@@ -72,7 +76,10 @@ class PackedFeed(Feed):
         return identity.describe_examples(self.data.training_examples(), self.data.batch_size)
 
     def summarise(self, steps: int) -> None:
-        describe_data(self._train_steps, steps, self.data.notes, self.runner)
+        if self.data.stream is None:
+            describe_data(self._train_steps, steps, self.data.notes, self.runner)
+        else:
+            describe_stream(self.data.stream, steps, self.data.notes, self.runner)
 
     def _steps(self, examples: StoredExamples, schedule: Schedule, runner: StepRunner | None = None) -> Steps:
         budget = None if (runner or self.runner).why_not_packed else self._config.token_budget
@@ -85,9 +92,34 @@ class PackedFeed(Feed):
         options = loader_options(args, self._layout.data_rank) | options
         return StepLoader(steps, collate_fn=Cutter.of(self.runner.sharded), **options)
 
-    def train_loader(self, stock: Stock, args: TrainingArguments) -> StepLoader:
+    def train_loader(self, stock: Stock, args: TrainingArguments) -> StepLoader | StreamLoader:
+        if self.data.stream is not None:
+            self._last_made = StreamLoader(self.data.stream, args, self._step_maker, self._without_bad_rows)
+            return self._last_made
         self._train_steps = self._steps(self.data.training_examples(), self.data.schedule(args))
         return self._loader(self._train_steps, args)
+
+    def _step_maker(self, examples: StoredExamples) -> Callable[[], Step]:
+        check_examples(self._model, examples)
+        steps = self._steps(examples, Schedule(len(examples), len(examples), None))
+        return lambda: Cutter.of(self.runner.sharded)(replace(steps[0, 0], streamed=examples))
+
+    def before_first_step(self) -> None:
+        self._stream = self._last_made
+
+    def resume(self, checkpoint: str, args: TrainingArguments) -> None:
+        if self._stream is not None and not args.ignore_data_skip:
+            self._stream.resume(checkpoint)
+
+    def checkpoint_files(self) -> dict[str, bytes]:
+        return self._stream.checkpoint_files() if self._stream else {}
+
+    def after_training(self) -> None:
+        if self._stream is not None:
+            self._stream.close()
+
+    def _examples_of(self, step: Step) -> StoredExamples:
+        return self.data.training_examples() if step.streamed is None else step.streamed
 
     def eval_loader(self, stock: Stock, rows: Any, args: TrainingArguments) -> StepLoader:
         if rows is None:
@@ -110,9 +142,9 @@ class PackedFeed(Feed):
         # So a resumed run has no random state to restore, on any number of ranks.
         key = [args.seed % 2**32, done, self._layout.token_rank]
         set_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
-        self._step = step = self._without_bad_rows(batch, self.data.training_examples())
+        self._step = step = self._without_bad_rows(batch, self._examples_of(batch))
         self._switch("train", optimizer)
-        metrics = self.runner.train(self._for_objective(step, self.data.training_examples(), training=True))
+        metrics = self.runner.train(self._for_objective(step, self._examples_of(step), training=True))
         loss = metrics.pop("loss")
         shared = sum(
             len(each.prefixes.spread) - len(each.prefixes.kept) for each in step.micro_batches if each.prefixes
@@ -135,7 +167,7 @@ class PackedFeed(Feed):
     def flops_of(self, step: Step) -> float:
         """Over all ranks, with every example counted whole."""
         indices = np.array(step.indices, dtype=int)
-        return self._costs.flops * sum(self._costs.of(self.data.training_examples(), indices))
+        return self._costs.flops * sum(self._costs.of(self._examples_of(step), indices))
 
     def flops(self, stock: Stock, batch: Step) -> float:
         return self.flops_of(batch) / self._layout.world_size
@@ -144,11 +176,11 @@ class PackedFeed(Feed):
         state.num_input_tokens_seen += self._step.tokens
 
     def rows_of_step(self, step: int) -> str:
-        rows = [self.data.training_examples()[index].where for index in sorted(self._step.indices)]
+        rows = [self._examples_of(self._step)[index].where for index in sorted(self._step.indices)]
         return "; ".join(rows[:64]) + (f"; and {len(rows) - 64} more" if len(rows) > 64 else "")
 
-    def _without_bad_rows(self, step: Step, examples: StoredExamples) -> Step:
-        """Tell all ranks of the examples that one of them could not decode."""
+    def _without_bad_rows(self, step: Step, examples: StoredExamples, note: NoteBadRows | None = None) -> Step:
+        """Tell all ranks of the examples that one of them could not decode. A stream has its own `note` of them."""
         if self.data.codec is None or not ranks.largest([len(step.bad)])[0]:
             return step
         found = ranks.gather(step.bad)
@@ -159,13 +191,15 @@ class PackedFeed(Feed):
                     f"{why}\nOther ranks of its context group could read it. Give all ranks the same files."
                 )
         known = UndecodableRows(len(examples), skip=self._config.on_bad_row == "skip")
-        self._undecodable.setdefault(examples.fingerprint, known).add(bad)
+        (note or self._undecodable.setdefault(examples.fingerprint, known).add)(bad)
+        kept = [index for index in step.indices if index not in bad]  # a mix can have one twice in a step
         return replace(
             step,
-            examples=step.examples - len(bad),
-            tokens=step.tokens - int(examples.lengths[list(bad)].sum()),
-            label_tokens=step.label_tokens - int(examples.label_counts[list(bad)].sum()),
-            indices=tuple(index for index in step.indices if index not in bad),
+            examples=len(kept),
+            tokens=int(examples.lengths[kept].sum()),
+            label_tokens=int(examples.label_counts[kept].sum()),
+            indices=tuple(kept),
+            bad={},
         )
 
     def evaluate(

@@ -79,7 +79,9 @@ class DpoFeed(PairFeed):
     ) -> None:
         super().__init__(data, objective, meter)
         self._args, self._checkpointer, self._reference = args, checkpointer, reference
-        checkpointer.more_files = lambda: {IN_CHECKPOINT: self._scores.to_bytes()}
+
+    def checkpoint_files(self) -> dict[str, bytes]:
+        return {IN_CHECKPOINT: self._scores.to_bytes()}
 
     def attach(self, sharded: ShardedModel) -> None:
         super().attach(sharded)

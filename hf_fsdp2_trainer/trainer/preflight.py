@@ -33,7 +33,13 @@ def check_data(
     for examples in evals if config.eval_generations else ():
         if not any(map(examples.prompt, range(len(examples)))):
             raise UserError("data.eval_generations needs rows with a prompt and an answer, and data.eval has none.")
-    if train is not None and args.dataloader_drop_last and len(train) < (size := batch_size_of(config, train)):
+    if train is not None and config.streaming:
+        if args.max_steps <= 0:
+            raise UserError(
+                "data.streaming needs training.max_steps: a stream's length is not known, so there are no epochs to "
+                "count.\nSet it to the number of steps to train for."
+            )
+    elif train is not None and args.dataloader_drop_last and len(train) < (size := batch_size_of(config, train)):
         raise UserError(
             f"training.dataloader_drop_last leaves no step: there are {len(train)} examples and "
             f"{size} in a batch. Lower data.batch_size."

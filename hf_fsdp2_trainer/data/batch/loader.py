@@ -68,6 +68,8 @@ class Step:
     """The examples of all ranks."""
     bad: dict[int, str] = field(default_factory=dict)
     """This rank's examples that could not be decoded, and why. The counts still include them."""
+    streamed: StoredExamples | None = None
+    """From a stream: the step's own examples, among which its indices count."""
 
     def pin_memory(self) -> "Step":
         return replace(self, micro_batches=[batch.map(Tensor.pin_memory) for batch in self.micro_batches])

@@ -17,7 +17,8 @@ from ...runtime.errors import UserError
 from ...runtime.progress_bar import progress_bar
 from ..chat.tokens import fingerprint_of
 from ..read.columns import UnskippableRow
-from ..read.row_sources import RawRow, RowSource
+from ..read.row_sources import Origin, RawRow, RowSource
+from ..read.values import size_of
 from ..types import BadRow, MediaCodec, tokenizer_of, writing_to_cache
 from . import entries, workers
 from .bad_rows import too_many_bad
@@ -61,8 +62,7 @@ class CacheBuilder:
         asked = questions and self.config.eval_turns
         described = json.dumps([self._settings, digest, source.columns, asked], sort_keys=True)
         key = xxhash.xxh3_128_hexdigest(described.encode())
-        folders = [[*([folder] if folder else []), Path.cwd()] for folder in source.folders]
-        flat = [str(folder) for folder in dict.fromkeys(itertools.chain(*folders))]
+        flat = list(map(str, dict.fromkeys(itertools.chain(*map(_media_folders, source.folders)))))
         for found in entries.find(self.root, key, flat) if digest else ():
             # A source that was refused gets another try: its downloads may work now.
             tally = entries.tally_of(found)
@@ -70,7 +70,7 @@ class CacheBuilder:
                 return SourceReport(source.name, source.places, found, tally)
         with writing_to_cache(self.root):
             writer = entries.EntryWriter(self.root)
-        work = functools.partial(self._encode, source, folders, questions)
+        work = functools.partial(self.encode, source.origin, questions)
         rows = source.rows(self.config.max_length)
         bar = progress_bar(f"Tokenising {source.name}", source.count, "rows")
         with writer, bar as advance, closing(workers.in_order(work, _batches(rows))) as batches:
@@ -84,15 +84,18 @@ class CacheBuilder:
             with writing_to_cache(self.root):
                 return replace(report, folder=writer.finish(key, flat))
 
-    def _encode(self, source: RowSource, dirs: list[list[Path]], questions: bool, rows: list[RawRow]) -> EncodedBatch:
+    def encode(self, source: Origin, questions: bool, rows: list[RawRow]) -> EncodedBatch:
         batch = EncodedBatch(tally := entries.Tally(rows=len(rows)))
         self._encoder.start_batch()
+        folders_of = functools.cache(_media_folders)
         for row, (file, position, value) in enumerate(rows):
             findings = RowFindings(files=batch.files)
             try:
                 if isinstance(value, BadRow):
                     raise value
-                examples = self._encoder.encode(value, source.columns, dirs[file], findings, questions=questions)
+                examples = self._encoder.encode(
+                    value, source.columns, folders_of(source.folders[file]), findings, questions=questions
+                )
             except UnskippableRow as error:
                 raise UserError(f"{source.places[file]} {position}: {error}") from None
             except BadRow as error:
@@ -108,25 +111,18 @@ class CacheBuilder:
         return batch
 
 
+def _media_folders(own: Path | None) -> list[Path]:
+    return [*([own] if own else []), Path.cwd()]
+
+
 def _batches(rows: Iterator[RawRow]) -> Iterator[list[RawRow]]:
     batch: list[RawRow] = []
     size = 0
     for row in rows:
         batch.append(row)
-        size += _size_of(row.value)
+        size += size_of(row.value)
         if len(batch) == BATCH_ROWS or size > _BATCH_BYTES:
             yield batch
             batch, size = [], 0
     if batch:
         yield batch
-
-
-def _size_of(value: Any) -> int:
-    """Roughly, in bytes."""
-    if isinstance(value, (str, bytes)):
-        return len(value)
-    if isinstance(value, dict):
-        return sum(map(_size_of, value.values()))
-    if isinstance(value, list):
-        return 8 * len(value) if value and isinstance(value[0], int) else sum(map(_size_of, value))
-    return 3 * value.width * value.height if hasattr(value, "getbands") else 8  # A decoded PIL image.

@@ -14,6 +14,7 @@ from ..read import columns as column_names
 from ..read.row_sources import RowSource, from_python
 from ..read.shares import Shares
 from ..read.sources import find_sources, tags_of
+from ..read.streamed import StreamedRows, StreamStart, streamed
 from ..types import MediaCodec
 from . import entries
 from .builder import CacheBuilder
@@ -31,6 +32,9 @@ class Prepared:
     """For each source, under `train` or `eval`."""
     eval_sets: dict[str, StoredExamples] = field(default_factory=dict)
     """`eval`, by tag. The sources that have none are one set, under an empty tag."""
+    streams: list[StreamedRows] = field(default_factory=list)
+    """With `data.streaming`, on rank 0. `train` and its reports are then of their first rows."""
+    has_weights: bool = False
 
     @property
     def stop_ids(self) -> list[int]:
@@ -89,14 +93,23 @@ def prepare_data(
     fraction = _fraction(config.eval)
     if fraction and eval_rows is not None:
         raise UserError("data.eval and eval_dataset both give the evaluation data. Keep one of them.")
+    if fraction and config.streaming:
+        raise UserError(
+            f"data.eval={fraction} holds out part of all the training rows, which a stream never has at once.\n"
+            "Name a file or a split, as in {path: NAME, split: validation, max_rows: 1000}."
+        )
+    streams: list[StreamedRows] = []
 
-    def tokenise() -> tuple[dict[str, list[SourceReport]], Shares | None]:
+    def tokenise() -> tuple[dict[str, list[SourceReport]], list[float | None]]:
         columns = column_names.checked(config.columns, "data.columns")
         sources: dict[str, list[RowSource]] = {}
         if need_train or fraction:
-            sources["train"] = _sources("train", config.train, train_rows, columns)
+            sources["train"] = _sources("train", config, train_rows, columns)
+            if config.streaming:
+                streams.extend(map(streamed, sources["train"]))
+                sources["train"] = list(map(StreamStart, streams))
         if not fraction and (config.eval is not None or eval_rows is not None):
-            sources["eval"] = _sources("eval", config.eval, eval_rows, columns)
+            sources["eval"] = _sources("eval", config, eval_rows, columns)
         builder = CacheBuilder(config, processor, codec, root, pairs)
         reports: dict[str, list[SourceReport]] = {side: [] for side in sources}
         for side, own in sources.items():
@@ -105,21 +118,22 @@ def prepare_data(
                 reports[side].append(report)
                 if not tolerant:
                     report.check(config)
-        return reports, _shares_of(sources.get("train", []))
+        return reports, [source.weight for source in sources.get("train", [])]
 
     if _in_a_job():
         from ...runtime import ranks
         from .distribute import share
 
-        reports, shares = ranks.on_main(tokenise)
+        reports, weights = ranks.on_main(tokenise)
         for own in reports.values():
             own[:] = [replace(report, folder=root / report.folder.name) for report in own]
             for report in own:
                 share(root, report.folder.name)
     else:
-        reports, shares = tokenise()
+        reports, weights = tokenise()
 
     parts = {side: [CachedSource(one.folder, one.places, one.tally.rows) for one in reports[side]] for side in reports}
+    shares = Shares.of([one.name for one in reports["train"]], weights) if len(weights) > 1 and any(weights) else None
     train = StoredExamples(parts["train"], shares=shares) if "train" in parts else None
     held = StoredExamples(parts["eval"]) if "eval" in parts else None
     if fraction and train is not None and (len(train) or not tolerant):
@@ -134,12 +148,7 @@ def prepare_data(
     if "eval" in parts and eval_rows is None and any(tags := tags_of(config.eval, "data.eval")):
         tagged = list(zip(tags, parts["eval"], strict=True))
         sets = {tag: StoredExamples([part for its, part in tagged if its == tag]) for tag in tags}
-    return Prepared(train if need_train else None, held, notes, reports, sets)
-
-
-def _shares_of(sources: list[RowSource]) -> Shares | None:
-    weights = [source.weight for source in sources]
-    return Shares.of([source.name for source in sources], weights) if len(sources) > 1 and any(weights) else None
+    return Prepared(train if need_train else None, held, notes, reports, sets, streams, any(weights))
 
 
 def _held_out(
@@ -170,11 +179,12 @@ def _fraction(value: Any) -> float | None:
     return float(value)
 
 
-def _sources(side: str, setting: Any, rows: Any, columns: dict[str, str]) -> list[RowSource]:
+def _sources(side: str, config: DataConfig, rows: Any, columns: dict[str, str]) -> list[RowSource]:
+    setting = getattr(config, side)
     if rows is not None and setting is not None:
         raise UserError(f"data.{side} and {side}_dataset both give the data. Keep one of them.")
     if rows is not None:
         return [from_python(rows, f"{side}_dataset", columns)]
     if setting is None:
         raise UserError("There is no training data. Set data.train to a file, a folder or a Hub data set.")
-    return find_sources(setting, f"data.{side}", columns)
+    return find_sources(setting, f"data.{side}", columns, config.streaming)

@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -95,19 +96,20 @@ def _pack(example: EncodedExample, root: Path) -> bytes:
     return json.dumps(head).encode() + b"\n" + blobs
 
 
-class CachedSource:
-    """The examples of one source."""
+@dataclass(eq=False)
+class ExampleArrays(ABC):
+    """The examples of some rows of one source."""
 
-    def __init__(self, folder: Path, places: list[str], rows: int) -> None:
-        self.folder, self.places, self.rows = folder, places, rows
-        self.index, self.ids, self.learned, self.extras = map(self._mapped, ARRAYS)
+    places: list[str]
+    rows: int
+    index: np.ndarray
+    ids: np.ndarray
+    learned: np.ndarray
+    extras: np.ndarray
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return CachedSource, (self.folder, self.places, self.rows)
-
-    def _mapped(self, name: str) -> np.ndarray:
-        path = self.folder / f"{name}.bin"
-        return np.memmap(path, ARRAYS[name], "r").view(np.ndarray) if path.stat().st_size else np.empty(0, ARRAYS[name])
+    @abstractmethod
+    def _file(self, name: str) -> str | bytes:
+        """For an absolute path, or the name of a download."""
 
     def unpack(self, entry: Any) -> tuple[dict[str, Any], tuple[Media, ...], str]:
         """What `_pack` wrote, and the example's place in its file."""
@@ -116,9 +118,27 @@ class CachedSource:
         head = json.loads(line) if line else {}
         media = []
         for kind, name, is_frames, files in head.get("media", ()):
-            sources = [str(self.folder.parent / one) if isinstance(one, str) else blobs[slice(*one)] for one in files]
+            sources = [self._file(one) if isinstance(one, str) else blobs[slice(*one)] for one in files]
             media.append(Media(kind, tuple(sources) if is_frames else sources[0], name))
         return head, tuple(media), f"{self.places[entry['file']]} {entry['position']}"
+
+
+class CachedSource(ExampleArrays):
+    """A whole source, memory-mapped."""
+
+    def __init__(self, folder: Path, places: list[str], rows: int) -> None:
+        self.folder = folder
+        super().__init__(places, rows, *map(self._mapped, ARRAYS))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CachedSource, (self.folder, self.places, self.rows)
+
+    def _mapped(self, name: str) -> np.ndarray:
+        path = self.folder / f"{name}.bin"
+        return np.memmap(path, ARRAYS[name], "r").view(np.ndarray) if path.stat().st_size else np.empty(0, ARRAYS[name])
+
+    def _file(self, name: str) -> str:
+        return str(self.folder.parent / name)
 
 
 @dataclass(frozen=True)
@@ -136,10 +156,10 @@ class Holdout:
 
 
 class StoredExamples:
-    """The tokenised rows of several sources in file order, memory-mapped. Cheap to pickle."""
+    """The tokenised rows of several sources in file order. Cheap to pickle, if they are in the cache."""
 
     def __init__(
-        self, parts: Sequence[CachedSource], holdout: Holdout | None = None, shares: Shares | None = None
+        self, parts: Sequence[ExampleArrays], holdout: Holdout | None = None, shares: Shares | None = None
     ) -> None:
         self._parts = tuple(parts)
         self._holdout = holdout
@@ -215,7 +235,7 @@ class StoredExamples:
         """A hash of the content: the same on any machine, wherever the files lie."""
         return xxhash.xxh3_128_hexdigest(self.column("digest", "<u8").tobytes())
 
-    def _find(self, index: int) -> tuple[CachedSource, Any]:
+    def _find(self, index: int) -> tuple[ExampleArrays, Any]:
         index = range(len(self))[index]
         if self._chosen is not None:
             index = int(self._chosen[index])

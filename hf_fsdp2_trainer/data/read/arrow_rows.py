@@ -1,5 +1,6 @@
 """Parquet and Arrow, a few rows at a time."""
 
+import collections
 import json
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -14,20 +15,32 @@ from .values import ClassIndex
 BATCH_ROWS = 128  # Few, because a row can hold images.
 
 
-def read_table(path: Path, kind: str) -> Iterator[dict[str, Any]]:
+def read_table(path: Path, kind: str, skip: int = 0) -> Iterator[dict[str, Any]]:
     try:
         with pa.memory_map(str(path)) if kind == "arrow" else pa.OSFile(str(path)) as file:
             if kind == "parquet":
                 table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-                yield from rows_of(table.iter_batches(BATCH_ROWS, use_threads=False), _features(table.schema_arrow))
+                groups = collections.deque(range(table.num_row_groups))
+                while groups and (size := table.metadata.row_group(groups[0]).num_rows) <= skip:
+                    skip -= size
+                    groups.popleft()
+                schema, batches = table.schema_arrow, table.iter_batches(BATCH_ROWS, list(groups), use_threads=False)
             elif file.read_at(6, 0) == b"ARROW1":
                 reader = pa.ipc.open_file(file)
-                yield from rows_of(map(reader.get_batch, range(reader.num_record_batches)), _features(reader.schema))
+                schema, batches = reader.schema, map(reader.get_batch, range(reader.num_record_batches))
             else:
-                stream = pa.ipc.open_stream(file)
-                yield from rows_of(stream, _features(stream.schema))
+                batches = pa.ipc.open_stream(file)
+                schema = batches.schema
+            yield from rows_of(_after(batches, skip), _features(schema))
     except pa.ArrowException as error:
         raise UserError(f"this is not a whole {kind.title()} file ({error})") from None
+
+
+def _after(batches: Iterable[Any], skip: int) -> Iterator[Any]:
+    for batch in batches:
+        if skip < batch.num_rows:
+            yield batch.slice(skip)
+        skip = max(skip - batch.num_rows, 0)
 
 
 def _features(schema: Any) -> dict[str, Any]:

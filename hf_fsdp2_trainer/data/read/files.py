@@ -1,8 +1,10 @@
 """Files to raw rows, streamed. A reader yields (position, row); a row that it can't read is a BadRow."""
 
+import itertools
 import lzma
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ import zstandard
 
 from ...runtime.errors import UserError
 from .csv_rows import read_csv
-from .json_rows import read_json
+from .json_rows import can_seek, read_json, read_lines_after
 from .text import COMPRESSIONS, read_text, refuse_rows
 
 KINDS = {
@@ -39,7 +41,7 @@ def kind_of_file(path: Path) -> str | None:
 def read_file(
     path: Path, kind: str, *, name: str, encoding: str | None, header_names: frozenset[str], max_length: int = 0
 ) -> Iterator[tuple[int, Any]]:
-    try:
+    with _reading(name):
         if kind == "json":
             yield from read_json(path, encoding)
         elif kind in ("csv", "tsv"):
@@ -52,6 +54,29 @@ def read_file(
             from .arrow_rows import read_table
 
             yield from enumerate(read_table(path, kind), 1)
+
+
+def read_file_after(
+    mark: Any, path: Path, kind: str, name: str, encoding: str | None, header_names: frozenset[str], max_length: int
+) -> Iterator[tuple[int, Any, Any]]:
+    """Each row comes with the mark that goes on after it. None is the start."""
+    with _reading(name):
+        if kind in ("parquet", "arrow"):
+            from .arrow_rows import read_table
+
+            yield from ((at, row, at) for at, row in enumerate(read_table(path, kind, mark or 0), (mark or 0) + 1))
+            return
+        if kind == "json" and can_seek(path, encoding):
+            yield from ((at, row, (at, end)) for at, row, end in read_lines_after(path, encoding, *(mark or (0, 0))))
+            return
+    rows = read_file(path, kind, name=name, encoding=encoding, header_names=header_names, max_length=max_length)
+    yield from ((*row, done) for done, row in itertools.islice(enumerate(rows, 1), mark, None))
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
     except UserError as error:
         raise UserError(f"{name}{'' if str(error).startswith(',') else ': '}{error}") from None
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:

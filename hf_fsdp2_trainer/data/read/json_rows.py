@@ -26,6 +26,19 @@ def read_json(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
         yield from _read_lines(file) if by_line else _Stream(file).rows()
 
 
+def can_seek(path: Path, encoding: str | None) -> bool:
+    with open_text(path, encoding) as file:
+        return file.seekable() and _is_by_line(file.read(_BLOCK))
+
+
+def read_lines_after(path: Path, encoding: str | None, line: int, offset: int) -> Iterator[tuple[int, Any, int]]:
+    """For a file that `can_seek`. Each row comes with the offset that follows it."""
+    with open_text(path, encoding) as file:
+        file.seek(offset)
+        for number, row in _read_lines(file):
+            yield line + number, row, file.tell()
+
+
 def _is_by_line(head: str) -> bool:
     head = head.lstrip()
     lines = list(itertools.islice((line for line in head.split("\n", 200) if line.strip()), 3))

@@ -26,6 +26,15 @@ class RawRow(NamedTuple):
     """A `BadRow` if it could not be read."""
 
 
+class Origin(NamedTuple):
+    """What tokenising needs of a `RowSource`, beside its rows."""
+
+    name: str
+    columns: dict[str, str]
+    places: list[str]
+    folders: list[Path | None]
+
+
 class RowSource(ABC):
     """One entry of `data.train` or `data.eval`."""
 
@@ -38,6 +47,10 @@ class RowSource(ABC):
     count: int | None = None
     """The number of rows, if it is known after `digest`."""
     weight: float | None = None
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.name, self.columns, self.places, self.folders)
 
     @abstractmethod
     def digest(self) -> str | None:
@@ -118,11 +131,15 @@ class PythonRows(RowSource):
     def rows(self, max_length: int) -> Iterator[RawRow]:
         by_index = not hasattr(self.source, "__iter__")
         for index, row in enumerate(map(self.source.__getitem__, range(len(self.source))) if by_index else self.source):
-            try:
-                check_nesting(row)
-            except BadRow as bad:
-                row = bad
-            yield RawRow(0, index, row)
+            yield RawRow(0, index, python_row(row))
+
+
+def python_row(row: Any) -> Any:
+    try:
+        check_nesting(row)
+    except BadRow as bad:
+        return bad
+    return row
 
 
 class DatasetRows(PythonRows):
@@ -149,7 +166,7 @@ class FirstRows(RowSource):
 
     def __init__(self, whole: RowSource, most: int) -> None:
         self.whole, self.most = whole, min(most, sys.maxsize)
-        self.name, self.columns, self.places, self.folders = whole.name, whole.columns, whole.places, whole.folders
+        self.name, self.columns, self.places, self.folders = whole.origin
 
     def digest(self) -> str | None:
         digest = self.whole.digest()

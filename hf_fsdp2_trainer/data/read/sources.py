@@ -18,6 +18,7 @@ from ...runtime.errors import UserError
 from . import columns as column_names
 from .files import kind_of_file
 from .row_sources import DataFile, DatasetRows, FileRows, FirstRows, RowSource
+from .streamed import StreamedFromHub
 
 _NUMBERS: dict[str, tuple[TypeAdapter[Any], str]] = {
     "weight": (TypeAdapter(Positive), "a number above 0"),
@@ -32,12 +33,13 @@ _SPLIT_WORDS = {
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "readme.md", "license.txt", "license.md")
 
 
-def find_sources(value: Any, setting: str, columns: dict[str, str]) -> list[RowSource]:
+def find_sources(value: Any, setting: str, columns: dict[str, str], streaming: bool = False) -> list[RowSource]:
+    """With `streaming`, a Hub data set is not downloaded."""
     specs = list(value) if isinstance(value, (list, tuple)) else [value]
     if not specs:
         raise UserError(f"{setting} is an empty list. Name a file, a folder or a Hub data set.")
     tags_of(specs, setting)
-    return [_SourceFinder(checked_source(spec, setting), setting, columns).find() for spec in specs]
+    return [_SourceFinder(checked_source(spec, setting), setting, columns, streaming).find() for spec in specs]
 
 
 def tags_of(value: Any, setting: str) -> list[str]:
@@ -93,13 +95,19 @@ def checked_source(spec: Any, setting: str) -> dict[str, Any]:
 
 
 class _SourceFinder:
-    def __init__(self, spec: dict[str, Any], setting: str, columns: dict[str, str]) -> None:
+    def __init__(self, spec: dict[str, Any], setting: str, columns: dict[str, str], streaming: bool) -> None:
         self.spec = spec
         self.setting = setting
         self.path: str = spec["path"]
         self.columns = column_names.checked(spec["columns"], f"{setting}.columns") if "columns" in spec else columns
         self.split: str | None = spec.get("split")
         self.usual_splits = ("train",) if self.setting == "data.train" else ("validation", "test")
+        self.streaming = streaming and "[" not in (self.split or "")
+        if streaming and not self.streaming and setting == "data.train":
+            raise UserError(
+                f'{setting}: a stream can\'t be sliced as in "{self.split}", since its length is not known. '
+                "To take its first rows, use max_rows."
+            )
 
     def find(self) -> RowSource:
         source = FirstRows(self._whole(), self.spec["max_rows"]) if "max_rows" in self.spec else self._whole()
@@ -244,10 +252,11 @@ class _SourceFinder:
             raise UserError(f"{self.setting}: encoding is for local files, and {path} is not one. Remove it.")
         options = {key: self.spec[key] for key in ("name", "data_files", "data_dir", "revision") if key in self.spec}
         try:
-            loaded = datasets.load_dataset(path, split=self.split, **options)
+            loaded = datasets.load_dataset(path, split=self.split, streaming=self.streaming, **options)
         except Exception as error:  # It raises a dozen kinds, for faults of the name, the files or the network.
-            cause = str(error.__cause__ or error).strip()[:400] or type(error).__name__
-            if os.path.exists(path) or path in FILE_KINDS:
+            is_missing = isinstance(error, datasets.exceptions.DatasetNotFoundError)
+            cause = str(error if is_missing else error.__cause__ or error).strip()[:400] or type(error).__name__
+            if os.path.exists(path) or path in FILE_KINDS or not isinstance(error, OSError):
                 raise UserError(f"{self.setting}: {path} can't be loaded: {cause}") from None
             raise UserError(
                 f"{self._missing(path)} It can't be loaded as a Hub data set either: {cause}\n"
@@ -255,7 +264,8 @@ class _SourceFinder:
             ) from None
         split = self.split or self._choose_split(list(loaded))
         rows = loaded if self.split else loaded[split]
-        return DatasetRows(f"{path} ({split})", self.columns, rows, Path(path) if os.path.isdir(path) else None)
+        found = DatasetRows(f"{path} ({split})", self.columns, rows, Path(path) if os.path.isdir(path) else None)
+        return StreamedFromHub(found) if self.streaming else found
 
 
 def _matches(pattern: str) -> list[Path]:

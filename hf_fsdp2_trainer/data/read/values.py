@@ -156,3 +156,14 @@ def excerpt(value: Any, width: int = 60) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size_of(value: Any) -> int:
+    """Roughly, in bytes."""
+    if isinstance(value, (str, bytes)):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(size_of, value.values()))
+    if isinstance(value, list):
+        return 8 * len(value) if value and isinstance(value[0], int) else sum(map(size_of, value))
+    return 3 * value.width * value.height if hasattr(value, "getbands") else 8  # A decoded PIL image.
