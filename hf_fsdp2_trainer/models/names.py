@@ -29,7 +29,9 @@ def active_adapters(model: nn.Module) -> list[str]:
 
 def own_weight(layer: nn.Module | None) -> Any:
     """A layer's weight, if it has one. PEFT's wrapper for single tokens would compute a new one from the shards."""
-    return getattr(getattr(layer, "token_adapter", layer), "weight", None)
+    while (inner := getattr(layer, "original_module", None) or getattr(layer, "base_layer", None)) is not None:
+        layer = inner
+    return getattr(layer, "weight", None)
 
 
 def peft_name(name: str) -> str:

@@ -85,7 +85,7 @@ def assemble(
     compute = stock_compute or Compute(torch.float32 if sharding.precision == "fp32" else torch.bfloat16)
     settings = asdict(sharding) | {"bf16": stock_compute, "data=": packed, "torch_compile": compile_options or {}}
     if earlier := getattr(model, "__dict__", {}).get(_ASSEMBLED):
-        return _again(*earlier, settings, peft_config)
+        return _again(earlier[0], earlier[1], settings, peft_config)
     if isinstance(model, str | os.PathLike):
         model = ModelConfig(os.fspath(model))
     freeze = model.freeze if isinstance(model, ModelConfig) else freeze

@@ -182,7 +182,7 @@ class CollatedFeed(Feed):
 
 def _exact_head(sharded: ShardedModel) -> ChunkedHead | None:
     """Our chunked loss, if it is exactly the model's own."""
-    plain = unwrap(sharded.model)
+    plain: Any = unwrap(sharded.model)
     # Someone else's `forward` may do anything with its loss, and only for some inputs.
     if not type(plain).forward.__module__.startswith("transformers.models.") or plain.main_input_name != "input_ids":
         return None

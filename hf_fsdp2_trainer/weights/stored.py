@@ -12,13 +12,14 @@ from typing import Any
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import _TYPES as _DTYPES
+from safetensors.torch import _TYPES
 
 from ..runtime import activity
 from ..runtime.errors import UserError
 from ..runtime.region import Box, Region
 
 BLOCK_BYTES = 32 * 2**20
+_DTYPES: dict[str, Any] = _TYPES
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
