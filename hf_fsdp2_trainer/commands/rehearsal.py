@@ -26,7 +26,7 @@ from ..recipe.loading import Recipe
 from ..runtime import console
 from ..runtime.errors import Failure
 from ..step.attention import check_splittable
-from ..trainer import arguments, preflight
+from ..trainer import arguments, optimizer_setup, preflight
 from ..trainer.reference_model import find_reference
 
 _DECODED_AT_ONCE = 16
@@ -60,6 +60,7 @@ def check_model_and_data(
     prepared.check_lengths(recipe.data.for_group(recipe.sharding.context_parallel, recipe.objective.sequences))
     preflight.check_data(recipe.data, args, prepared.train, [prepared.eval] if prepared.eval is not None else [])
     if (model := _without_weights(recipe, source)) is not None:
+        optimizer_setup.check_rates(recipe.model.learning_rates, model, own_optimizer=False)
         if recipe.sharding.context_parallel > 1:
             check_splittable(model)
         for examples, generations in ((prepared.train, 0), (prepared.eval, recipe.data.eval_generations)):

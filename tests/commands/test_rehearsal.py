@@ -23,6 +23,8 @@ REFUSALS = {
     "lora.target_modules=[nothing]": "nothing",
     "model.freeze=[vision]": "has no such part",
     "model.freeze=[language]": "leaves nothing to train",
+    "model.learning_rates.vision=1e-5": "has no such part",
+    "model.learning_rates.embeddings=1e-5 lora.r=4": "no weight of that part is trained",
     "sharding.blocks=[Nothing]": "no module of the class",
     "lora.use_dora=true sharding.quantize=nf4": "DoRA",
     "model.name=t5": "not a causal language model",
