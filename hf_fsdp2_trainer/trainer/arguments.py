@@ -131,7 +131,7 @@ def check_length(args: TrainingArguments) -> None:
         raise UserError(
             f"TrainingArguments.max_steps is {args.max_steps}. Give 1 or more, or -1 to go by num_train_epochs."
         )
-    if not math.isfinite(args.num_train_epochs) or (args.max_steps == -1 and args.num_train_epochs <= 0):
+    if args.max_steps == -1 and not 0 < args.num_train_epochs < math.inf:
         raise UserError(
             f"TrainingArguments.num_train_epochs is {args.num_train_epochs}. Give a finite number above 0, "
             "or set max_steps in its place."

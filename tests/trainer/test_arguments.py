@@ -86,6 +86,8 @@ def test_what_can_not_take_effect_is_refused(tmp_path):
         assert only_evaluates.evaluate()["eval_loss"] > 0
         with pytest.raises(ValueError, match="num_train_epochs is 0"):
             only_evaluates.train()
+        args = TrainingArguments(tmp_path, num_train_epochs=math.inf, max_steps=1, save_strategy="no")
+        assert FSDP2Trainer(str(folder), args, train_dataset=rows).train().global_step == 1
 
     run_ranks(0, work)
 
