@@ -9,8 +9,10 @@ import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import (
+    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
     AutoProcessor,
     AutoTokenizer,
     DataCollatorForSeq2Seq,
@@ -19,8 +21,9 @@ from transformers import (
 )
 
 from hf_fsdp2_trainer import DataConfig, ModelConfig, ObjectiveConfig, ShardingConfig, Trainer
-from hf_fsdp2_trainer.commands import export
+from hf_fsdp2_trainer.commands import evaluate, export
 from hf_fsdp2_trainer.models.names import plain_name
+from hf_fsdp2_trainer.recipe.loading import load_recipe
 from hf_fsdp2_trainer.runtime.errors import UserError
 from tests import pair_reference, reference, tiny, tiny_vision, vision_reference
 from tests.checkpoint import runs
@@ -46,10 +49,10 @@ CHATS = chats(4 * STEPS)
 EXAMPLES = [reference.tokenise(TOKENIZER, row) for row in CHATS]
 
 
-def trainer_for(model, out, *, rows=CHATS, packed=True, tokenizer=None, **options):
+def trainer_for(model, out, *, rows=CHATS, packed=True, tokenizer=None, bf16=False, **options):
     gc.freeze()  # each train() collects garbage, which takes longer than these runs do
     settings = {"max_steps": STEPS, "learning_rate": RATE, "adam_epsilon": EPS, "lr_scheduler_type": "constant"}
-    settings |= {"logging_steps": 1, "disable_tqdm": True, "use_cpu": True}
+    settings |= {"logging_steps": 1, "disable_tqdm": True, "use_cpu": True, "bf16": bf16}
     if packed:
         data = DataConfig(batch_size=4, shuffle=False)
         return Trainer(model, TrainingArguments(out, **settings), None, rows, None, tokenizer, data=data, **options)
@@ -78,7 +81,7 @@ def plain_start(base, start, kind=AutoModelForCausalLM, new=NEW):
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if weight in ends:
-                old, rows = weight[: new[0]], start[name][new]
+                old, rows = weight[: new[0]].float(), start[name][new]
                 assert ((rows - old.mean(0)).abs() <= 0.05 * old.std(0)).all(), name
                 assert not rows[0].equal(rows[1]) or not old.any()
                 weight[new] = rows
@@ -159,10 +162,10 @@ def save_base(folder, **changes):
 @pytest.mark.parametrize(
     ("count", "options", "names"),
     [
-        (3, {}, [*CASES][:4]),
+        (3, {}, [*CASES][1:4]),
         (2, {"packed": False}, ["lora, a head with a bias"]),
         (2, {"sharding": ShardingConfig(context_parallel=2)}, ["lora, scaled embeddings"]),
-        pytest.param(3, {}, [*CASES][4:], marks=pytest.mark.slow),
+        pytest.param(3, {}, ["full", *[*CASES][4:]], marks=pytest.mark.slow),
         pytest.param(2, {"packed": False}, [*CASES], marks=pytest.mark.slow),
         pytest.param(
             4, {"sharding": ShardingConfig(replicas=2, cpu_offload=True)}, [*CASES][1:4], marks=pytest.mark.slow
@@ -205,6 +208,52 @@ def write_recipe(folder, rows, **model):
     return path
 
 
+@pytest.mark.parametrize(
+    ("model", "overrides"),
+    [
+        ({}, []),
+        (TIED, []),
+        pytest.param({}, ["sharding.quantize=nf4", "sharding.precision=mixed"], marks=pytest.mark.slow),
+        pytest.param(TIED, ["sharding.precision=bf16", "training.optim=adamw_torch_8bit"], marks=pytest.mark.slow),
+    ],
+)
+def test_an_adapter_learns_to_write_a_new_token(tmp_path, model, overrides):
+    """Then it is evaluated and trained on, by a recipe that no longer names the tokens."""
+    answers = {"g" * 20: "<|tool|>a", "s" * 20: "b<|done|>"}
+    rows = [
+        {"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]} for q, a in answers.items()
+    ]
+    recipe, out = write_recipe(tmp_path, rows, **model), tmp_path / "out"
+    base = load(tmp_path / "base")
+    base.model.norm.weight.data *= 4  # so that the frozen rows of the head can give large logits, as in a real model
+    base.save_pretrained(tmp_path / "base")
+    later = [f"model.name={out}", "model.add_tokens=[]", "lora=null", *overrides]
+
+    def work():
+        runs.run(recipe, out, "training.max_steps=50", *overrides)
+        evaluate.run(load_recipe(recipe, later))
+        runs.run(recipe, tmp_path / "more", "training.max_steps=1", "training.warmup_steps=0", *later)
+        with pytest.raises(UserError, match=r"no row for the new token 261(.|\n)*--merge"):
+            runs.make(recipe, tmp_path / "no", *later, "model.add_tokens=[<|third|>]")
+
+    run_ranks(1, work)
+    assert [line["prediction"] for line in tiny.read_jsonl(out / "predictions.jsonl")] == [*answers.values()]
+    first, second = (
+        [line["loss"] for line in runs.metrics(each) if "loss" in line] for each in (out, tmp_path / "more")
+    )
+    assert second[0] == pytest.approx(first[-1], abs=0.02) and first[-1] < first[0] / 10
+    before, after = runs.result(out), runs.result(tmp_path / "more")
+    assert before.keys() == after.keys() and not any(before[key].equal(after[key]) for key in before if "tokens" in key)
+    merged = exported(out, "merged", merge=True)
+    tokenizer = AutoTokenizer.from_pretrained(merged)
+    for plain in (load(merged), AutoPeftModelForCausalLM.from_pretrained(out)):
+        assert plain.config.tie_word_embeddings == bool(model)
+        for row in rows:
+            prompt = tokenizer.apply_chat_template(row["messages"][:1], add_generation_prompt=True, return_tensors="pt")
+            written = plain.generate(**prompt, max_new_tokens=5)[0, prompt["input_ids"].shape[1] :]
+            assert tokenizer.decode(written) == f"{row['messages'][1]['content']}<|im_end|>"
+
+
 @pytest.mark.parametrize("overrides", [["sharding.quantize=nf4"], pytest.param(["lora=null"], marks=pytest.mark.slow)])
 def test_a_resume_on_other_ranks_keeps_the_curve(tmp_path, overrides):
     recipe, whole, cut = write_recipe(tmp_path, chats(8)), tmp_path / "whole", tmp_path / "cut"
@@ -221,7 +270,7 @@ def test_a_resume_on_other_ranks_keeps_the_curve(tmp_path, overrides):
     torch.testing.assert_close(runs.result(cut), runs.result(whole), atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize(("rows", "size"), [(259, 264), (272, 261)])
+@pytest.mark.parametrize(("rows", "size"), [(259, 264), pytest.param(272, 261, marks=pytest.mark.slow)])
 def test_an_adapter_that_holds_resized_embeddings_is_trained_on(tmp_path, rows, size):
     model = load(base := tiny.save_model(tmp_path / "base", vocab_size=rows))
     model.resize_token_embeddings(size, mean_resizing=False)
@@ -294,3 +343,71 @@ def test_dpo_measures_against_the_model_with_its_new_rows(tmp_path):
     result = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out").requires_grad_(False)
     expected = pair_reference.step(result, plain_start(base, start), TOKENIZER, rows[::-3], "dpo", 0.1)["loss"]
     assert loss == pytest.approx(expected, rel=1e-4) and loss < 0.69
+
+
+@pytest.mark.slow
+def test_under_the_stock_precision(tmp_path):
+    """PEFT keeps the rows in fp32, beside matrices in bf16."""
+    base, out = tiny.save_model(tmp_path / "base", dtype=torch.bfloat16), tmp_path / "out"
+
+    def work():
+        model, lora = ModelConfig(base, add_tokens=TOKENS), LoraConfig(r=2)
+        return trained(trainer_for(model, out, packed=False, peft_config=lora, bf16=True))
+
+    start, curve = run_ranks(2, work)[0]
+    with torch.no_grad():
+        assert curve[0][0] == pytest.approx(reference.mean_loss(plain_start(base, start), EXAMPLES[:4]), rel=0.01)
+    rows = [weight for name, weight in start.items() if "tokens_delta" in name]
+    saved = [weight for name, weight in runs.result(out).items() if "tokens_delta" in name]
+    assert len(saved) == 2 and not any(old.equal(new) for old in rows for new in saved)
+
+
+@pytest.mark.slow
+def test_a_classifier_has_new_rows_in_its_embeddings_alone(tmp_path):
+    base, out = tiny.save_model(tmp_path / "base"), tmp_path / "out"
+    AutoModelForSequenceClassification.from_pretrained(base).save_pretrained(base)
+    rows = [{"input_ids": [1, NEW[number % 2]], "labels": number % 2} for number in range(8)]
+
+    def work():
+        args = TrainingArguments(out, max_steps=8, learning_rate=0.02, use_cpu=True, disable_tqdm=True)
+        lora = LoraConfig(r=2, target_modules=["q_proj"], task_type="SEQ_CLS")
+        trainer = Trainer(ModelConfig(base, add_tokens=TOKENS), args, train_dataset=rows, peft_config=lora)
+        trainer.train()
+        trainer.save_model()
+        return torch.tensor(trainer.predict(rows).predictions)
+
+    scores, merged = run_ranks(2, work)[0], exported(out, "merged", merge=True)
+    plain = AutoModelForSequenceClassification.from_pretrained(merged)(torch.tensor([row["input_ids"] for row in rows]))
+    torch.testing.assert_close(plain.logits, scores, atol=1e-4, rtol=0)
+    assert scores.argmax(1).tolist() == [row["labels"] for row in rows]
+    assert AutoTokenizer.from_pretrained(merged).encode("".join(TOKENS)) == NEW
+
+
+@pytest.mark.slow
+def test_a_script_that_freezes_the_embeddings_still_saves_their_new_rows(tmp_path):
+    base, out = tiny.save_model(tmp_path / "base", **SPARE), tmp_path / "out"
+
+    def work():
+        trainer = trainer_for(ModelConfig(base, add_tokens=TOKENS), out, _load_late=True)
+        trainer.model.get_input_embeddings().requires_grad_(False)
+        trainer.sharded.load()
+        return trained(trainer)[0]
+
+    model = plain_start(base, run_ranks(2, work)[0])
+    model.get_input_embeddings().requires_grad_(False)
+    plain_curve(model)
+    assert_on_disk(out, model)
+
+
+@pytest.mark.slow
+def test_trainable_tokens_of_a_model_on_the_meta_device_start_from_its_files(tmp_path):
+    base = tiny.save_model(tmp_path / "base", vocab_size=len(TOKENIZER))
+
+    def work():
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(base))
+        model = get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj"], trainable_token_indices=NEW))
+        return trained(trainer_for(model, tmp_path / "out", packed=False))[0]
+
+    (rows,) = (weight for name, weight in run_ranks(2, work)[0].items() if "tokens_delta" in name)
+    assert rows.equal(load(base).get_input_embeddings().weight[NEW])
