@@ -31,6 +31,8 @@ def describe_model(sharded: ShardedModel) -> None:
     options = [key for key in ("quantize", "cpu_offload", "activation_offload", "compile") if getattr(config, key)]
     options += [f"mlp_chunk_tokens {config.mlp_chunk_tokens}"] * bool(config.mlp_chunk_tokens)
     _row("model", f"{name}: {total:,} parameters, {trainable:,} trainable ({trainable / total:.2%})")
+    if sharded.source and sharded.source.vocabulary:
+        _row("tokens", str(sharded.source.vocabulary))
     blocks, layout = sum(map(len, sharded.stacks)), sharded.layout
     _row("sharding", f"{blocks} blocks, mesh {layout} ({devices.device_name(layout.device)})")
     _row("precision", ", ".join([precision, f"activation_checkpointing {config.activation_checkpointing}", *options]))
