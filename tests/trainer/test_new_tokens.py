@@ -411,3 +411,21 @@ def test_trainable_tokens_of_a_model_on_the_meta_device_start_from_its_files(tmp
 
     (rows,) = (weight for name, weight in run_ranks(2, work)[0].items() if "tokens_delta" in name)
     assert rows.equal(load(base).get_input_embeddings().weight[NEW])
+
+
+@pytest.mark.parametrize("listed", [[], ["<|im_end|>"]])
+def test_listing_a_stop_token_that_was_never_trained_lets_it_learn(tmp_path, capfd, listed):
+    model = load(base := tiny.save_model(tmp_path / "base"))
+    model.lm_head.weight.data[256:] = model.lm_head.weight.data[256].clone()
+    model.save_pretrained(base)
+    config = ModelConfig(base, add_tokens=[*TOKENS, *listed])
+    run_ranks(0, lambda: trainer_for(config, tmp_path / "out", peft_config=LoraConfig(r=2)) and None)
+    assert ("List <|im_end|> in model.add_tokens" in capfd.readouterr().err) == (not listed)
+
+
+@pytest.mark.slow
+def test_a_stream_reads_the_tokens_too(tmp_path):
+    recipe = write_recipe(tmp_path, chats(8))
+    same = ["training.max_steps=2", "data.shuffle=false"]
+    run_ranks(2, lambda: [runs.run(recipe, tmp_path / str(on), *same, f"data.streaming={on}") for on in (False, True)])
+    torch.testing.assert_close(runs.result(tmp_path / "True"), runs.result(tmp_path / "False"), atol=1e-4, rtol=0)
