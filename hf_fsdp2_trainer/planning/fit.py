@@ -54,6 +54,8 @@ class Search:
             for on_host in (False, True):
                 if found := self._fastest({**cluster, **lossy, _CPU: on_host}):
                     return found
+            if not self._can_fit(cluster[_GPUS]):  # which spares the traces of all that lies between
+                break
         return None
 
     def without_cpu_offload(self) -> Plan | None:
@@ -66,24 +68,24 @@ class Search:
         counts = [count for count in [*range(1, node), *range(node, MOST_GPUS + 1, node)] if count > now]
         if host := self.job.hardware.host_memory_bytes:
             counts = [count for count in counts if min(count, node) * PROCESS_BYTES <= host]
-        smallest = [{}, *self._lossy()][-1]
-
-        def can_fit(gpus: int) -> bool:
-            offloaded = self._leanest({**smallest, _GPUS: gpus, _CPU: True})
-            if offloaded.fits or (offloaded.spare_bytes < 0 and offloaded.job.sharding.activation_offload):
-                return offloaded.fits
-            return self._leanest({**smallest, _GPUS: gpus, _CPU: False}).fits
-
-        if not counts or not can_fit(counts[-1]):
+        if not counts or not self._can_fit(counts[-1]):
             return None
         # The answer is mostly a small one, so double towards it before halving.
         low, high = 0, 0
-        while not can_fit(counts[high]):
+        while not self._can_fit(counts[high]):
             low, high = high + 1, min(2 * high + 1, len(counts) - 1)
-        found = counts[bisect_left(counts, True, low, high, key=can_fit)]
+        found = counts[bisect_left(counts, True, low, high, key=self._can_fit)]
         # A count that divides the heads may fit where a larger one does not.
         even = [count for count in reversed(counts) if count < found and self._heads % count == 0]
-        return self.best(min([found, *takewhile(can_fit, even)]))
+        return self.best(min([found, *takewhile(self._can_fit, even)]))
+
+    def _can_fit(self, gpus: int) -> bool:
+        """With any settings at all."""
+        smallest = {**[{}, *self._lossy()][-1], _GPUS: gpus}
+        offloaded = self._most_divided({**smallest, _CPU: True})
+        if offloaded.fits or (offloaded.spare_bytes < 0 and offloaded.job.sharding.activation_offload):
+            return offloaded.fits
+        return self._most_divided({**smallest, _CPU: False}).fits
 
     def _lossy(self) -> Iterator[dict[str, Any]]:
         """Each on top of the ones before. None changes which weights are trained."""
@@ -109,8 +111,9 @@ class Search:
             return False
         return True
 
-    def _group_sizes(self, gpus: int) -> list[int]:
+    def _group_sizes(self, settings: Overrides) -> list[int]:
         """From the job's own up: those that give every rank a like share of the heads, and all ranks together."""
+        gpus = settings.get(_GPUS, self.job.hardware.gpus)
         own, heads = math.gcd(self.job.sharding.context_parallel, gpus), self._heads
         even = [size for size in divisors(gpus) if size > own and (heads % size == 0 or size % heads == 0)]
         return sorted({own, *even, gpus}) if self._model.splittable else [own]
@@ -131,23 +134,23 @@ class Search:
 
     def _leanest(self, storage: Overrides) -> Plan:
         """If this does not fit, nothing does that keeps weights, gradients and states so."""
-        own, *larger = self._group_sizes(storage.get(_GPUS, self.job.hardware.gpus))
-        lean = self._lean(storage, own, chunked=False)
+        lean = self._lean(storage, self._group_sizes(storage)[0], chunked=False)
         # Only the activations are left to shrink, and with them the reserve.
         activations, on_host = lean.breakdown[ACTIVATIONS], peak(lean.trace.spans, on_host=True)[ACTIVATIONS]
-        floor = lean.node_bytes - on_host * lean.job.hardware.ranks_per_node
-        if (1 + FRAGMENTATION) * activations < -lean.spare_bytes or floor > (
-            lean.job.hardware.host_memory_bytes or floor
-        ):
-            return lean
-        even = max([own, *(size for size in larger if self._heads % size == 0)])
-        for group in (even, max([own, *larger])):
-            lean = lean if lean.fits else self._lean(storage, group, chunked=True)
-        return lean
+        hardware = lean.job.hardware
+        room_on_host = (hardware.host_memory_bytes or math.inf) - lean.node_bytes + on_host * hardware.ranks_per_node
+        hopeless = lean.spare_bytes + (1 + FRAGMENTATION) * activations < 0 or room_on_host < 0
+        return lean if lean.fits or hopeless else self._most_divided(storage)
+
+    def _most_divided(self, storage: Overrides) -> Plan:
+        """MLP chunks, and the largest group that divides the heads. If that is not enough, all ranks in one group."""
+        own, *larger = self._group_sizes(storage)
+        even = self._lean(storage, max([own, *(size for size in larger if self._heads % size == 0)]), chunked=True)
+        return even if even.fits else self._lean(storage, max([own, *larger]), chunked=True)
 
     def _plainest(self, storage: Overrides, lean: Plan) -> Plan:
         """Smaller groups, a whole MLP and no activation offload, each as far as it still fits."""
-        sizes = self._group_sizes(lean.job.hardware.gpus)
+        sizes = self._group_sizes(storage)
         for group in [size for size in reversed(sizes) if size < lean.job.sharding.context_parallel]:
             smaller = self._lean(storage, group, chunked=True)
             if not smaller.fits or lean.speed().step_seconds < _WORTH_IT * smaller.speed().step_seconds:
@@ -182,7 +185,7 @@ class Search:
     def _group_options(self, plan: Plan) -> list[dict[str, Any]]:
         """Where a step has fewer examples than there are groups, larger groups put the idle GPUs to work."""
         job, examples = plan.job, plan.job.data.batch_size or math.inf
-        sizes = [size for size in self._group_sizes(job.hardware.gpus) if size >= job.sharding.context_parallel]
+        sizes = [size for size in self._group_sizes(plan.overrides) if size >= job.sharding.context_parallel]
         wanted = [size for smaller, size in pairwise(sizes) if examples < job.hardware.gpus // smaller]
         return [
             {_CONTEXT: size, _TOKENS: job.data.micro_batch_tokens and -(-job.longest // size)} for size in wanted[-1:]

@@ -3,18 +3,23 @@
 import pytest
 from transformers import AutoConfig
 
+from hf_fsdp2_trainer.planning.fit import Search
+from hf_fsdp2_trainer.planning.job import Job
+from hf_fsdp2_trainer.planning.planner import Plan
 from hf_fsdp2_trainer.planning.speed import Batch, estimate
 from hf_fsdp2_trainer.planning.timeline import ALL_TO_ALL, Span, Transfer, Work
 from hf_fsdp2_trainer.recipe.hardware_config import Hardware
+from hf_fsdp2_trainer.recipe.loading import load_recipe
 from hf_fsdp2_trainer.runtime.gpus import GPUS
 from tests.planning.commands import plan, plan_json
+from tests.ranks import run_ranks
 
 TOKENS, WIDTH = 16384, 4096
 
 
 @pytest.fixture
 def long(tmp_path):
-    """One block with 1.4 GiB of activations for every 4,096 tokens, most of them in its MLP."""
+    """One block, most of whose activations are in its MLP."""
     sizes = {"hidden_size": WIDTH, "intermediate_size": 8 * WIDTH, "num_attention_heads": 32, "num_key_value_heads": 8}
     AutoConfig.for_model("llama", num_hidden_layers=1, vocab_size=256, **sizes).save_pretrained(tmp_path)
     data = [f"data.max_length={TOKENS}", "data.batch_tokens=null", "data.batch_size=4"]
@@ -65,16 +70,22 @@ def test_fit_gives_idle_gpus_a_share_of_the_example(long):
 
 @pytest.mark.slow
 def test_fit_names_the_gpus_that_one_example_needs(long):
-    tight = [*long, "data.max_length=65536", "hardware.memory=7GiB", "hardware.gpus=1"]
-    fewest = plan_json(*tight, "--fit")["fewest_gpus"]
-    fits = [plan_json(*tight, f"hardware.gpus={fewest - less}", "--fit")["fits"] for less in (0, 1)]
-    assert fits == [True, False]
+    tight = [*long[1:], "data.max_length=65536", "hardware.memory=7GiB", "hardware.gpus=1"]
+
+    def work():
+        search = Search(Plan.of(Job.of(load_recipe(long[0], tight))))
+        found = search.fewest_gpus()
+        return found.fits, found.overrides, search.best(found.job.hardware.gpus - 1)
+
+    [(fits, overrides, with_one_fewer)] = run_ranks(0, work)
+    assert (fits, with_one_fewer) == (True, None)
+    assert overrides["sharding.context_parallel"] == overrides["hardware.gpus"] > 1
 
 
 @pytest.mark.slow
 def test_fit_offers_no_group_to_a_model_that_refuses_one(long):
     dynamic = "model.config={rope_parameters: {rope_type: dynamic, factor: 2.0}}"
-    code, out, err = plan(*long, dynamic, "data.max_length=65536", "hardware.memory=7GiB", "--fit")
+    code, out, err = plan(*long, dynamic, "hardware.memory=5.5GiB", "--fit")
     assert code == 1, err
     assert "No settings fit, on up to 1,024" in out
     assert "context_parallel" not in out
