@@ -17,8 +17,15 @@ def costs_of(sharded: ShardedModel) -> Costs:
     head = unwrap(model).get_output_embeddings()  # type: ignore[operator]
     parts = parts_of(model)
     tower_learns = any(weight.requires_grad for name, weight in model.named_parameters() if parts[name] == "vision")
+    text = model.config.get_text_config()
+    window, kinds = (
+        getattr(text, "sliding_window", None) or 0,
+        getattr(text, "layer_types", None) or ["sliding_attention"],
+    )
     return Costs(
-        per_token_pair=len(blocks) * model.config.get_text_config().hidden_size / body,
+        per_token_pair=len(blocks) * text.hidden_size / body,
+        window=window,
+        windowed_share=kinds.count("sliding_attention") / len(kinds) if window else 0.0,
         per_label=own_weight(head).numel() / body if head is not None else 0.0,
         per_patch=patch_cost(model.config, frozen=not tower_learns),
         # Two for each weight on the way in, two on the way back, and two more for a weight's own gradient.

@@ -84,11 +84,17 @@ class Costs:
     per_patch: float = 0.0
     flops: float = 0.0
     """Operations in one unit."""
+    window: int = 0
+    windowed_share: float = 0.0
+    """Of the blocks, those whose attention sees no further back than `window`."""
+
+    def _token_pairs(self, lengths: np.ndarray) -> np.ndarray:
+        return lengths**2 - self.windowed_share * np.maximum(lengths - self.window, 0) ** 2
 
     def of(self, examples: StoredExamples, indices: np.ndarray) -> list[float]:
         lengths = examples.lengths[indices].astype(np.float64)
-        chosen = examples.chosen_lengths[indices]  # a pair is two sequences
-        attention = self.per_token_pair * (chosen**2 + (lengths - chosen) ** 2)
+        chosen = examples.chosen_lengths[indices].astype(np.float64)  # a pair is two sequences
+        attention = self.per_token_pair * (self._token_pairs(chosen) + self._token_pairs(lengths - chosen))
         ends = self.per_label * examples.label_counts[indices] + self.per_patch * examples.patches[indices]
         return (lengths + attention + ends).tolist()
 
