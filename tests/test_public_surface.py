@@ -13,7 +13,8 @@ SIGNATURES = {
     "FSDP2Trainer": "model=None, args=None, data_collator=None, train_dataset=None, eval_dataset=None, "
     "processing_class=None, model_init=None, compute_loss_func=None, compute_metrics=None, callbacks=None, "
     "optimizers=(None, None), optimizer_cls_and_kwargs=None, preprocess_logits_for_metrics=None, *, data=None, "
-    "sharding=None, peft_config=None, save_every_minutes=None, profile=False, objective=None",
+    "sharding=None, peft_config=None, save_every_minutes=None, profile=False, objective=None, "
+    "early_stopping=None",
     "FSDP2Trainer.from_recipe": "recipe, overrides=(), **kwargs",
     "FSDP2Trainer.offload": "self, to='cpu'",
     "FSDP2Trainer.close": "self",

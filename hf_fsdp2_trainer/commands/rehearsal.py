@@ -27,6 +27,8 @@ from ..runtime import console
 from ..runtime.errors import Failure
 from ..step.attention import check_splittable
 from ..trainer import arguments, optimizer_setup, preflight
+from ..trainer.best_model import check_early_stopping
+from ..trainer.measures import Measures
 from ..trainer.reference_model import find_reference
 
 _DECODED_AT_ONCE = 16
@@ -44,6 +46,7 @@ def checked_arguments(recipe: Recipe) -> TrainingArguments:
     """What depends on the machine is left to training, which may run on another."""
     args = recipe.arguments_as(_DevicelessArguments, recipe.training_values() | {"tf32": None})
     arguments.check(args, packed=True)
+    check_early_stopping(recipe.early_stopping, args)
     optim.check(args, stochastic=recipe.sharding.precision == "bf16")
     return args
 
@@ -58,7 +61,8 @@ def check_model_and_data(
         processor = load_processor(source, recipe.model)
         reference = find_reference(recipe.objective, recipe.model, load_config(source), processor)
     prepared.check_lengths(recipe.data.for_group(recipe.sharding.context_parallel, recipe.objective.sequences))
-    preflight.check_data(recipe.data, args, prepared.train, [prepared.eval] if prepared.eval is not None else [])
+    preflight.check_data(recipe.data, args, prepared.train, list(prepared.eval_sets.values()))
+    Measures(recipe.data, prepared.eval_sets).check_best_metric(args)
     if (model := _without_weights(recipe, source)) is not None:
         optimizer_setup.check_rates(recipe.model.learning_rates, model, own_optimizer=False)
         if recipe.sharding.context_parallel > 1:

@@ -17,6 +17,7 @@ from ..runtime.errors import Failure, UserError
 from . import yaml_file
 from .constraints import Positive
 from .data_config import FILE_KINDS, DataConfig
+from .early_stopping_config import EarlyStoppingConfig
 from .hardware_config import Hardware
 from .model_config import ModelConfig
 from .objective_config import ObjectiveConfig
@@ -37,7 +38,7 @@ _SECTIONS: dict[str, Any] = {
     "sharding": ShardingConfig,
     "hardware": Hardware,
 }
-_KEYS = (*_SECTIONS, "lora", "training", "save_every_minutes", "profile")
+_KEYS = (*_SECTIONS, "lora", "training", "early_stopping", "save_every_minutes", "profile")
 _MOST_RANK = 16384  # The width of the largest open models. A higher rank can express nothing more.
 _PATHS = ("model.name", "model.chat_template", "model.tokenizer", "objective.reference", "data.train", "data.eval")
 _REQUIRED = ("model.name", "data.train", "training.output_dir")
@@ -65,6 +66,7 @@ class Recipe:
     hardware: Hardware
     path: Path
     objective: ObjectiveConfig = dataclasses.field(default_factory=ObjectiveConfig, kw_only=True)
+    early_stopping: dict[str, Any] | None = None
 
     def peft_config(self) -> "LoraConfig | None":
         if self.lora is None:
@@ -139,6 +141,7 @@ class Recipe:
             **{name: dataclasses.asdict(getattr(self, name)) for name in _SECTIONS},
             "lora": {key: value for key, value in lora.items() if value not in (None, {})} or None,
             "training": {name: getattr(args, name) for name in names},
+            "early_stopping": self.early_stopping,
             "save_every_minutes": self.save_every_minutes,
             "profile": self.profile,
         }
@@ -166,7 +169,7 @@ def recipe_from(values: dict[str, Any], path: Path) -> Recipe:
     _refuse_unknown(path, "", values, _KEYS)
     if isinstance(values.get("objective"), str):
         values["objective"] = {"name": values["objective"]}
-    for key in (*_SECTIONS, "lora", "training"):
+    for key in (*_SECTIONS, "lora", "training", "early_stopping"):
         if not isinstance(values.get(key), dict | None):
             raise UserError(f"{path}: {key} is a section, and needs keys below it, not {values[key]!r}.")
     for key, kind in _SECTIONS.items():
@@ -197,10 +200,29 @@ def recipe_from(values: dict[str, Any], path: Path) -> Recipe:
         "restore_callback_states_from_checkpoint": True,
         "eval_strategy": "no" if not evaluates else "steps" if values["training"].get("eval_steps") else "epoch",
     }
+    if (stopping := values.get("early_stopping")) is not None:
+        _refuse_unknown(path, "early_stopping", stopping, _fields(EarlyStoppingConfig))
+        stopping = dataclasses.asdict(_validated(path, "early_stopping", EarlyStoppingConfig, stopping))
+        defaults |= _for_the_best_model(defaults | values["training"])
     minutes = _validated(path, "save_every_minutes", Positive | None, values.get("save_every_minutes", 30))
     profile = _validated(path, "profile", bool, values.get("profile", False))
     training = defaults | values["training"]
-    return Recipe(**sections, lora=lora, training=training, save_every_minutes=minutes, profile=profile, path=path)
+    return Recipe(
+        **sections,
+        lora=lora,
+        training=training,
+        save_every_minutes=minutes,
+        profile=profile,
+        path=path,
+        early_stopping=stopping,
+    )
+
+
+def _for_the_best_model(training: dict[str, Any]) -> dict[str, Any]:
+    """Defaults under which a run that stops early ends with its best model."""
+    saves = training.get("save_strategy", "steps" if training.get("save_steps") else "best")
+    keeps = saves != "no" and training["eval_strategy"] != "no"
+    return {"metric_for_best_model": "loss", "save_strategy": saves, "load_best_model_at_end": keeps}
 
 
 def _fields(kind: Any) -> list[str]:
@@ -236,9 +258,9 @@ def _validated(path: Path, key: str, kind: Any, value: Any) -> Any:
         return TypeAdapter(kind, config=config).validate_python(value)
     except ValidationError as error:
         first = error.errors()[0]
-        place = ".".join([key, *map(str, first["loc"][: key in _SECTIONS])])
+        place = ".".join([key, *map(str, first["loc"][: config is None])])
         problem = first["msg"].removeprefix("Value error, ").rstrip(".")
-        found = "" if place in _SECTIONS else f" It is {first['input']!r}."
+        found = "" if place == key and config is None else f" It is {first['input']!r}."
         raise UserError(f"{path}: {place}: {problem}.{found}") from None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from transformers import TrainingArguments
 
 from .data_config import DataConfig
+from .early_stopping_config import EarlyStoppingConfig
 from .model_config import ModelConfig
 from .objective_config import ObjectiveConfig
 from .sharding_config import ShardingConfig
@@ -18,6 +19,7 @@ SECTIONS: dict[str, Any] = {
     "data": DataConfig,
     "sharding": ShardingConfig,
     "training": TrainingArguments,
+    "early_stopping": EarlyStoppingConfig,
 }
 
 
@@ -54,6 +56,7 @@ _MARKED = {
         "model": "revision trust_remote_code",
         "data": "micro_batch_tokens on_bad_row eval_generations metrics eval_turns",
         "sharding": "*",
+        "early_stopping": "*",
         "training": f"""
             logging_strategy logging_steps logging_first_step logging_nan_inf_filter include_num_input_tokens_seen
             eval_strategy eval_steps eval_delay eval_on_start prediction_loss_only per_device_eval_batch_size

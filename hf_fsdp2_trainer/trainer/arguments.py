@@ -21,7 +21,7 @@ from transformers.trainer_optimizer import _parse_optim_args
 from ..parallel.fsdp import Compute
 from ..recipe.model_config import ModelConfig
 from ..recipe.sharding_config import ShardingConfig
-from ..recipe.training_fields import COLLATED_ONLY, NO_PREDICTIONS, REFUSED, default_of
+from ..recipe.training_fields import COLLATED_ONLY, REFUSED, default_of
 from ..runtime import console, ranks
 from ..runtime.errors import UserError
 
@@ -76,8 +76,6 @@ def check(args: TrainingArguments, *, packed: bool, seq2seq: bool = False) -> No
     _check_numbers(args)
     if packed:
         check_length(args)
-    if packed and not (args.metric_for_best_model or "loss").endswith("loss"):
-        raise UserError(f"metric_for_best_model={args.metric_for_best_model} is never measured. {NO_PREDICTIONS}")
 
 
 def _check_values(args: TrainingArguments) -> None:

@@ -5,7 +5,7 @@ them holds the trainer. docs/architecture.md has the map.
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -39,6 +39,7 @@ from ..runtime.errors import UserError
 from ..step.preference import objective_of
 from ..weights.shards import reshard
 from . import arguments, optimizer_setup, rank_check
+from .best_model import BestModel
 from .collated_feed import CollatedFeed, collated_loader
 from .display import Profile, ProgressBar, describe_model
 from .feed import Feed, LossSetup, Stock
@@ -64,6 +65,7 @@ class FSDP2Trainer(transformers.Trainer):
         peft_config: Adapters to add, such as a `LoraConfig`.
         save_every_minutes: Checkpoints by the clock, as well as by `args.save_strategy`.
         profile: Write a trace of three steps to `output_dir`.
+        early_stopping: Such as `{"patience": 3, "threshold": 0}`, on `args.metric_for_best_model`.
         objective: What to minimise, such as `"dpo"`. The default is the supervised loss. Others need `data`.
     """
 
@@ -98,6 +100,7 @@ class FSDP2Trainer(transformers.Trainer):
         save_every_minutes: float | None = None,
         profile: bool = False,
         objective: ObjectiveConfig | str | None = None,
+        early_stopping: Mapping[str, Any] | None = None,
         _recipe: Recipe | None = None,
         _load_late: bool = False,
         _support: SubclassSupport | None = None,
@@ -113,6 +116,7 @@ class FSDP2Trainer(transformers.Trainer):
         sharding, stock_compute = arguments.sharding_for(args, sharding, packed=packed)
         own = own_optimizer or optimizer_cls_and_kwargs is not None
         optimizer_setup.check_optimizer(args, stochastic=sharding.precision == "bf16", own=own)
+        self._best = BestModel(args, early_stopping)
         if (model is None) == (model_init is None):
             raise UserError("Pass either model or model_init.")
         if packed:
@@ -131,6 +135,7 @@ class FSDP2Trainer(transformers.Trainer):
             "objective": objective,
             "data": data,
             "sharding": sharding,
+            "early_stopping": self._best.stopping,
         }
         rank_check.compare_settings(self._configs | {"training": args}, peft_config, save_every_minutes)
         self._layout = Layout.of(device, sharding.replicas, sharding.context_parallel)
@@ -178,7 +183,7 @@ class FSDP2Trainer(transformers.Trainer):
                 processing_class=processing_class,
                 compute_loss_func=compute_loss_func,
                 compute_metrics=compute_metrics,
-                callbacks=[*self._displays, *(callbacks or []), self._metrics_file],
+                callbacks=[*self._displays, *(callbacks or []), self._best, self._metrics_file],
                 optimizers=optimizers,
                 optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
                 preprocess_logits_for_metrics=preprocess_logits_for_metrics,
@@ -214,6 +219,7 @@ class FSDP2Trainer(transformers.Trainer):
             save_every_minutes=recipe.save_every_minutes,
             profile=recipe.profile,
             objective=kwargs.pop("objective", recipe.objective),
+            early_stopping=recipe.early_stopping,
             _recipe=recipe,
             **kwargs,
         )
@@ -234,6 +240,7 @@ class FSDP2Trainer(transformers.Trainer):
                 self._holding(trial),
                 self._checkpointer.starting(resume_from_checkpoint) as checkpoint,
                 arguments.overridden(self.args, activation_checkpointing=checkpointing),
+                self._feed.training(self.args),
                 ExitStack() as at_end,
             ):
                 for display in self._displays:
@@ -254,6 +261,8 @@ class FSDP2Trainer(transformers.Trainer):
         return True
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        if self._data is not None and kwargs.get("metric_key_prefix", "").endswith("_"):  # the set with an empty tag
+            kwargs["metric_key_prefix"] = kwargs["metric_key_prefix"].removesuffix("_")
         with self._running(everyone="evaluate()"):
             return super().evaluate(*args, **kwargs)
 
@@ -343,6 +352,7 @@ class FSDP2Trainer(transformers.Trainer):
     def _init_training_state(self, max_steps: int, steps_per_epoch: int, *args: Any) -> tuple[int, int]:
         super()._init_training_state(max_steps, steps_per_epoch, *args)
         self.state.train_batch_size = self.args.train_batch_size
+        self._best.begin(self.args, self._feed.measured_on)
         return self._checkpointer.begin(self.state, steps_per_epoch, self.sharded, self.processing_class)
 
     def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
@@ -388,7 +398,9 @@ class FSDP2Trainer(transformers.Trainer):
         """Go on as the run would have after its save. Returns whether the epoch has steps left."""
         self._total_loss_scalar -= self._meter.restore(saved, self._tr_loss)
         self._globalstep_last_logged = saved["last_logged_step"]
-        self.control.should_save, self.control.should_training_stop = False, saved["step"] >= self.state.max_steps
+        self._best.restore(saved["carried"], self.state)
+        over = saved["step"] >= self.state.max_steps or self._best.should_stop(self.state)
+        self.control.should_save, self.control.should_training_stop = False, over
         ending = saved["position"].get("ending", {})
         if ending.get("complete"):
             self._checkpointer.random.restore()
@@ -492,7 +504,8 @@ class FSDP2Trainer(transformers.Trainer):
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         self.store_flos()
         loop = self.lr_scheduler, self.state, self.control, self.callback_handler.callbacks
-        now = Snapshot(self._plain_optimizer, *loop, self._tr_loss, self._globalstep_last_logged, self._meter.state())
+        carried = self._meter.state() | self._best.carried()
+        now = Snapshot(self._plain_optimizer, *loop, self._tr_loss, self._globalstep_last_logged, carried)
         files = self._feed.checkpoint_files
         with self._holding(trial):
             to_push = self._checkpointer.save(

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Column
 from transformers import TrainerCallback
 
 from ..data.batch.loader import Steps
@@ -19,6 +20,7 @@ from ..runtime import console, devices
 from ..step.runner import StepRunner
 
 _LEAST_BUSY = 0.7
+_NOT_SHOWN = ("_runtime", "_per_second", "/chosen", "/rejected")
 
 
 def describe_model(sharded: ShardedModel) -> None:
@@ -82,10 +84,10 @@ class ProgressBar(TrainerCallback):
         self._began, self._first_step = time.monotonic(), state.global_step
         if state.is_world_process_zero and console.console.is_terminal and not args.disable_tqdm:
             self._bar = Progress(
-                BarColumn(),
-                MofNCompleteColumn(),
-                TextColumn("{task.description}", markup=False),
-                TimeRemainingColumn(),
+                BarColumn(20),
+                MofNCompleteColumn(table_column=Column(no_wrap=True)),
+                TextColumn("{task.description}", markup=False, table_column=Column()),  # it wraps where it must
+                TimeRemainingColumn(table_column=Column(no_wrap=True)),
                 console=console.console,
                 speed_estimate_period=3600,
             )
@@ -101,13 +103,17 @@ class ProgressBar(TrainerCallback):
             self._bar.update(self._task, completed=state.global_step)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        for key, value in logs.items():
-            if key.startswith("eval_") and key.endswith(("loss", "rewards/accuracies", "rewards/margins")):
-                console.say(f"step {state.global_step}: {key} {value:.4f}")
+        shown = [key for key in logs if key.startswith("eval_") and not key.endswith(_NOT_SHOWN)]
+        if scores := [f"{key} {logs[key]:.4f}" for key in shown if isinstance(logs[key], float)]:
+            console.say(f"step {state.global_step}: {'  '.join(scores)}")
         if "tokens_per_second" not in logs:
             return
         accuracy = f"accuracy {logs['rewards/accuracies']:.2f}  " if "rewards/accuracies" in logs else ""
-        text = f"loss {logs['loss']:.4f}  {accuracy}{logs['tokens_per_second']:,.0f} tokens/s"
+        text = (
+            f"loss {logs['loss']:.4f}  {accuracy}lr {logs['learning_rate']:.3g}  "
+            f"grad norm {logs.get('grad_norm', math.nan):.3g}  memory {console.size(logs['peak_memory_bytes'])}  "
+            f"{logs['tokens_per_second']:,.0f} tokens/s"
+        )
         if self._bar is not None:
             self._bar.update(self._task, description=text)
             return
@@ -149,10 +155,10 @@ class Profile(TrainerCallback):
             console.say(f"The profile is in {self._path}. Open it in Perfetto or chrome://tracing.")
 
 
-def show_answers(prompts: list[Prompt], texts: list[str], step: int) -> list[dict[str, str]]:
-    """Prints them in short, and returns them whole."""
+def show_answers(prompts: list[Prompt], texts: list[str], step: int, most: int | None) -> list[dict[str, str]]:
+    """Prints the first `most` in short, and returns them all whole."""
     console.say(f"Answers at step {step}:", style="bold")
-    for prompt, text in zip(prompts, texts, strict=True):
+    for prompt, text in zip(prompts[:most], texts, strict=False):
         console.say(f"  prompt:   {_brief(prompt.question)}", style="dim")
         console.say(f"  answer:   {_brief(text)}")
         console.say(f"  expected: {_brief(prompt.references[0])}", style="dim")

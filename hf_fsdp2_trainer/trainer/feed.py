@@ -63,6 +63,10 @@ class Feed(ABC):
     def after_training(self) -> None:  # noqa: B027
         """However it has ended."""
 
+    def training(self, args: TrainingArguments) -> AbstractContextManager[None]:
+        """Around `train()`."""
+        return nullcontext()
+
     # Loaders
 
     def train_loader(self, stock: Stock, args: TrainingArguments) -> Any:
@@ -119,6 +123,10 @@ class Feed(ABC):
     def evaluate(
         self, stock: Stock, loader: Any, prefix: str, done: int, optimizer: Any, after_batch: Callable[[], None]
     ) -> EvalLoopOutput: ...
+
+    def measured_on(self, key: str | None) -> str | None:
+        """A text that changes with the data of a logged metric, if that can be known."""
+        return None
 
     def take_answers(self) -> list[dict[str, str]]:
         """What the last evaluation generated."""

@@ -20,6 +20,7 @@ from ..runtime import console, ranks
 from ..runtime.errors import UserError
 from . import preflight
 from .feed import data_seed
+from .measures import Measures
 
 
 class PackedData:
@@ -57,12 +58,19 @@ class PackedData:
         prepared.check_lengths(config)
         self.train, self.notes, self.stop_ids = prepared.train, prepared.notes, prepared.stop_ids
         self.eval: Any = {key: self._prepare(rows) for key, rows in named.items()} if named else prepared.eval
+        if any(prepared.eval_sets):  # some set has a tag
+            self.eval = prepared.eval_sets
+        self.warn_of_dropped_calls = prepared.warn_of_dropped_calls
         self.batch_size = batch_size_of(config, self.train) if self.train is not None else 0
         self.stream: StreamSetup | None = None
         """With it, `train` has only the first rows."""
         if config.streaming and self.train is not None:
             self.stream = StreamSetup(config, prepared, self.processor, self.codec, pairs, self.batch_size)
         preflight.check_data(config, args, self.train, self.eval_sets)
+        self.measures = Measures(config, self.eval if isinstance(self.eval, dict) else prepared.eval_sets)
+        self.measures.check_best_metric(args)
+        if config.metrics and not config.eval_generations:
+            self.notes.append("data.metrics is for `hf-fsdp2 evaluate` alone until data.eval_generations is set.")
 
     @property
     def eval_sets(self) -> list[StoredExamples]:
@@ -88,6 +96,7 @@ class PackedData:
         )
         for note in prepared.notes:
             console.say(note)
+        prepared.warn_of_dropped_calls()
         assert prepared.eval is not None
         prepared.check_lengths(config)
         return prepared.eval

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from ..data.batch.loader import Step, StepLoader, Steps
 from ..data.batch.schedule import Schedule
 from ..data.cache.bad_rows import UndecodableRows
 from ..data.cache.store import StoredExamples
-from ..data.types import Prompt, tokenizer_of
+from ..data.types import tokenizer_of
 from ..models.generation import answer, room_for, stop_at
 from ..models.limits import check_examples
 from ..parallel.sharded_model import ShardedModel
@@ -33,7 +34,9 @@ from .meter import Meter
 from .packed_data import PackedData
 from .stop_tokens import warn_if_unlearnable
 from .stream_loader import NoteBadRows, StreamLoader
+from .tracked_settings import shown_to_trackers
 
+_SHOWN_WHEN_SCORED = 3
 _EVALUATION_PASSES = 4
 """Micro-batches that a rank gets at a time in evaluation: enough to pack well, few enough to hold pixels."""
 
@@ -80,6 +83,13 @@ class PackedFeed(Feed):
             describe_data(self._train_steps, steps, self.data.notes, self.runner)
         else:
             describe_stream(self.data.stream, steps, self.data.notes, self.runner)
+        self.data.warn_of_dropped_calls()
+
+    @contextmanager
+    def training(self, args: TrainingArguments) -> Iterator[None]:
+        with shown_to_trackers(args, self._config, self.data.batch_size, self.runner.sharded.sharding):
+            yield
+        self.data.warn_of_dropped_calls()  # again, since the steps have scrolled it away
 
     def _steps(self, examples: StoredExamples, schedule: Schedule, runner: StepRunner | None = None) -> Steps:
         budget = None if (runner or self.runner).why_not_packed else self._config.token_budget
@@ -213,19 +223,22 @@ class PackedFeed(Feed):
             examples, count = examples + step.examples, count + self._objective.denominator(step)
             after_batch()
         totals = ranks.total([sum(torch.stack([each[name] for each in sums]).tolist()) for name in sums[0]])
-        if self._config.eval_generations:
-            self._answers = show_answers(*self._generate(loader.dataset), done)
-        metrics = {f"{prefix}_{name}": total / count for name, total in zip(sums[0], totals, strict=True)}
-        return EvalLoopOutput(None, None, metrics, examples)
+        metrics = {name: total / count for name, total in zip(sums[0], totals, strict=True)}
+        metrics |= self._generate(loader.dataset, done)
+        return EvalLoopOutput(None, None, {f"{prefix}_{name}": value for name, value in metrics.items()}, examples)
 
-    def _generate(self, examples: StoredExamples) -> tuple[list[Prompt], list[str]]:
-        """The first `data.eval_generations` rows that have a prompt, and the model's answers."""
+    def _generate(self, examples: StoredExamples, done: int) -> dict[str, float]:
+        """Answer the set's first `data.eval_generations` prompts, and give `data.metrics`."""
         bad = self._undecodable.get(examples.fingerprint, ())
-        found = filter(None, (examples.prompt(index) for index in range(len(examples)) if index not in bad))
-        if not (prompts := list(itertools.islice(found, self._config.eval_generations))):
-            raise UserError("data.eval_generations needs rows with a prompt and an answer, and data.eval has none.")
+        if not (prompts := examples.first_prompts(self._config.eval_generations, bad)):
+            return {}
         tokenizer, place = tokenizer_of(self.data.processor), (self._layout.token_rank, self._layout.token_size)
-        return prompts, answer(self._model, tokenizer, prompts, self.data.codec, room_for(prompts, tokenizer), *place)
+        texts = answer(self._model, tokenizer, prompts, self.data.codec, room_for(prompts, tokenizer), *place)
+        self._answers = show_answers(prompts, texts, done, _SHOWN_WHEN_SCORED if self._config.metrics else None)
+        return self.data.measures.score(prompts, texts)
+
+    def measured_on(self, key: str | None) -> str | None:
+        return self.data.measures.measured_on.get(key or "")
 
     def take_answers(self) -> list[dict[str, str]]:
         answers, self._answers = self._answers, []

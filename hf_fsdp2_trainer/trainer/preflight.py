@@ -30,9 +30,8 @@ def check_data(
         )
     if args.save_strategy == "best" and args.metric_for_best_model is None:
         raise UserError("training.save_strategy=best needs a metric. Set training.metric_for_best_model=loss.")
-    for examples in evals if config.eval_generations else ():
-        if not any(map(examples.prompt, range(len(examples)))):
-            raise UserError("data.eval_generations needs rows with a prompt and an answer, and data.eval has none.")
+    if config.eval_generations and not any(examples.first_prompts(1) for examples in evals):
+        raise UserError("data.eval_generations needs rows with a prompt and an answer, and data.eval has none.")
     if train is not None and config.streaming:
         if args.max_steps <= 0:
             raise UserError(

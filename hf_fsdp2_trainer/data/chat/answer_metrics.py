@@ -56,8 +56,12 @@ class AnswerMetrics:
         return {name: metric(answer, prompt) for name, metric in self._metrics.items()}
 
     def rehearse(self, prompts: Sequence[Prompt]) -> list[str]:
-        """The metrics that these prompts have a score for. A user's function is tried once, so that it fails early."""
+        """Try a user's function once, so that it fails early. Returns the metrics that apply."""
         self.score(prompts[0], prompts[0].references[0])
+        return self.that_apply_to(prompts)
+
+    def that_apply_to(self, prompts: Sequence[Prompt]) -> list[str]:
+        """A built-in one leaves a row out by its reference alone."""
         return [
             name
             for name, metric in self._metrics.items()
