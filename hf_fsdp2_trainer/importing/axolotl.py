@@ -96,9 +96,9 @@ def _data(keys: PeerKeys, *, pairs: bool) -> None:
             each = (keys.within(f"{key}[{index}]", entry) for index, entry in enumerate(entries))
             draft.set(ours, [source_of(entry, pairs=pairs, default_type=usual) for entry in each])
             keys.became(key, ours)
-    common.hold_out(keys, "val_set_size")
     if keys.is_on("streaming") or pretrains:
-        draft.set("data.streaming", True)
+        common.stream(keys, train if pretrains else "streaming", "streaming_multipack_buffer_size")
+    common.hold_out(keys, "val_set_size")
     draft.set("data.max_length", keys.take("sequence_len", Count, 512))
     keys.change("sequence_len", "It is data.max_length. A longer chat is cut short, not left out.")
     if keys.is_on("train_on_inputs"):

@@ -80,6 +80,15 @@ def check_message_keys(keys: PeerKeys, key: str, *, role: str = "role", content:
         keys.refuse(key, 'A message needs "role" and "content", or "from" and "value". Rename the keys in the data.')
 
 
+def stream(keys: PeerKeys, key: str, buffer_key: str) -> None:
+    if "max_steps" not in keys.left:
+        keys.refuse(key, "A stream has no epochs. Set max_steps.")
+    keys.draft.set("data.streaming", True)
+    keys.change(key, "It is data.streaming. Sources with no weight take turns, and the run fails if all of them end.")
+    if keys.draft.get("data.shuffle") is not False:
+        keys.move(buffer_key, Count, to="data.shuffle_buffer")
+
+
 def hold_out(keys: PeerKeys, key: str) -> None:
     """A fraction of the training rows, or a number of them."""
     size = keys.take(key, float, 0)
@@ -87,6 +96,8 @@ def hold_out(keys: PeerKeys, key: str) -> None:
         keys.drop(key, "It holds nothing out.")
     elif keys.draft.get("data.eval"):
         keys.drop(key, "The file also names data sets to evaluate on.")
+    elif keys.draft.get("data.streaming"):
+        keys.drop(key, "Nothing can be held out of a stream. Name a set of its own in data.eval.")
     elif size < 1:
         keys.draft.set("data.eval", size)
         keys.became(key, "data.eval")
@@ -107,7 +118,7 @@ def batch(keys: PeerKeys, key: str, default: int, *, packed: bool) -> None:
     """`key` counts what one GPU takes in one pass: examples or, if `packed`, full rows of tokens."""
     each, passes = keys.take(key, Count, default), keys.take("gradient_accumulation_steps", Count, 1)
     ours, factors, length = "data.batch_size", f"{each} x {passes}", 1
-    if packed and not keys.draft.get("data.streaming"):
+    if packed:
         ours, length = "data.batch_tokens", keys.draft.get("data.max_length")
         factors += f" x {length} tokens"
     keys.draft.set(ours, each * passes * length)

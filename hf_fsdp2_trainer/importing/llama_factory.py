@@ -68,17 +68,18 @@ def _data(keys: PeerKeys, stage: str) -> None:
         tags = [{"tag": re.sub(r"[^A-Za-z0-9_-]", "_", name)} if tagged else {} for name in names]
         draft.set("data.eval", [info.source(name) | tag for name, tag in zip(names, tags, strict=True)])
         keys.became("eval_dataset", "data.eval")
-    common.hold_out(keys, "val_size")
     keys.move("cutoff_len", Count, 2048)
     for key, (ours, value) in {
         "train_on_prompt": ("data.train_on", "all"),
         "mask_history": ("data.train_on", "last_turn"),
         "disable_shuffling": ("data.shuffle", False),
-        "streaming": ("data.streaming", True),
     }.items():
         if keys.is_on(key):
             draft.set(ours, value)
             keys.became(key, ours)
+    if keys.is_on("streaming"):
+        common.stream(keys, "streaming", "buffer_size")
+    common.hold_out(keys, "val_size")
     packed = keys.take("packing", bool, stage == "pt") | keys.is_on("neat_packing")
     common.batch(keys, "per_device_train_batch_size", 8, packed=packed and stage != "dpo")
     for key in ("packing", "neat_packing"):

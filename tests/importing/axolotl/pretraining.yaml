@@ -1,8 +1,8 @@
 base_model: models/text
-datasets:
+pretraining_dataset:
   - path: data/stories/a.jsonl
-    type: completion
-    field: story
+    type: pretrain
+    text_column: story
 output_dir: outputs/pretraining
 sequence_len: 64
 sample_packing: true
