@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..parallel import gradients
 from ..parallel.sharded_model import ShardedModel
 from ..runtime import console
-from ..runtime.errors import Failure
+from ..runtime.errors import Failure, UserError
 from ..weights.shards import reshard
 from .meter import Meter
 
@@ -20,6 +20,8 @@ def checked_norm(sharded: ShardedModel, meter: Meter, step: int, rows_of: Callab
     """If it or the loss is not finite, every rank drops its gradients, so the update does nothing."""
     reshard(sharded.model)
     sharded.gradients.settle()
+    if sharded.sharding.precision == "mixed":
+        _refuse_bf16_updates(sharded.model)
     norm, loss = gradients.norm_and_loss(sharded.model, sharded.layout, meter.take_step_loss())
     values = torch.stack([loss, norm]).tolist()  # the step's one wait for the device
     if all(map(math.isfinite, values)):
@@ -38,3 +40,14 @@ def checked_norm(sharded: ShardedModel, meter: Meter, step: int, rows_of: Callab
             "earlier checkpoint in training.resume_from_checkpoint."
         )
     return norm
+
+
+def _refuse_bf16_updates(model: nn.Module) -> None:
+    """A second trainer or a callback may unfreeze a weight at any step."""
+    for name, weight in model.named_parameters():
+        if weight.grad is not None and weight.dtype == torch.bfloat16:
+            raise UserError(
+                f"{name} was not trainable when the model was sharded, so sharding.precision=mixed holds it in bf16, "
+                "where small updates are lost.\nFreeze it only after the first trainer is built, or set "
+                "sharding.precision to bf16 or fp32."
+            )

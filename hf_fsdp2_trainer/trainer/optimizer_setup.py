@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import TrainingArguments
 
 from .. import optim
 from ..models.lora import parts_meant
 from ..parallel.sharded_model import ShardedModel
 from ..recipe.model_config import Part
+from ..runtime import ranks
 from ..runtime.errors import UserError
 
 
@@ -57,6 +59,12 @@ def check_holds_shards(optimizer: torch.optim.Optimizer, model: nn.Module) -> No
             "The optimizer holds parameters that are not the sharded model's, so they would not be trained.\n"
             "Take them from trainer.model after the trainer is built, or pass the optimizer as `optimizers`."
         )
+    for name, weight in model.named_parameters():
+        if weight.requires_grad and weight.ndim and not isinstance(weight, DTensor) and ranks.world_size() > 1:
+            raise UserError(
+                f"{name} was added after the model was sharded, so each rank would train a copy of its own.\n"
+                "Add adapters and layers before the first trainer is built, or save the model and load it again."
+            )
 
 
 def check_rates(rates: Mapping[Part, float], model: nn.Module, *, own_optimizer: bool) -> None:
