@@ -20,9 +20,11 @@ _UNRECORDED = {
     f"training.{name}"
     for name in (
         *("dataloader_drop_last", "optim_args", "label_smoothing_factor", "neftune_noise_alpha"),
-        *("average_tokens_across_devices", "length_column_name", "remove_unused_columns", "label_names"),
+        "average_tokens_across_devices",
     )
 }
+# Nor these. A script sets them to suit its dataset, which is compared, so the default would be a poor guess.
+_NOT_GUESSED = {"training.length_column_name", "training.remove_unused_columns", "training.label_names"}
 _RECORDED_IF_USED = {"training.num_train_epochs", "training.metric_for_best_model", "training.greater_is_better"}
 
 
@@ -42,7 +44,8 @@ def compare(old: Run, new: Run, folder: Path) -> Changes:
         return Changes(["one run was given raw rows (data=), and the other its own dataset and collator"], [])
     now = new["fixed"] | new["adjustable"]
     defaults = as_json(marks.defaults() | (describe_adapter(LoraConfig()) if "lora.r" in old["fixed"] else {}))
-    lacking = (now.keys() & defaults.keys()) - old["fixed"].keys() - old["adjustable"].keys() - _RECORDED_IF_USED
+    lacking = (now.keys() & defaults.keys()) - old["fixed"].keys() - old["adjustable"].keys()
+    lacking -= _RECORDED_IF_USED | _NOT_GUESSED
     assumed = {key: defaults[key] for key in lacking}
     if lacking & _UNRECORDED:
         assumed |= {key: value for key, value in _written_recipe(folder).items() if key in lacking & _UNRECORDED}

@@ -6,7 +6,7 @@ the user names the checkpoint. `recipe/marks.py` says which is which. The keys a
 
 import contextlib
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -77,9 +77,16 @@ def _config_changes(model: nn.Module, source: Source | None) -> dict[str, Any]:
     if not isinstance(config, PreTrainedConfig):
         return {}
     in_file = _config_file(source.folder) if source else {}
-    before = flattened(type(config).from_dict(config_values(json.dumps(in_file))).to_dict()) if in_file else {}
-    now = flattened(config.to_dict() if in_file else config.to_diff_dict())
+    original = type(config).from_dict(config_values(json.dumps(in_file))).to_dict() if in_file else _defaults(config)
+    before, now = flattened(original), flattened(config.to_dict() if in_file else config.to_diff_dict())
     return {key: value for key, value in now.items() if value != before.get(key) and not key.endswith(_SET_BY_TRAINING)}
+
+
+def _defaults(config: PreTrainedConfig) -> dict[str, Any]:
+    """They are no change, since each version of transformers adds some."""
+    inner = {key: getattr(config, key, None) for key in config.sub_configs}
+    nested = {key: _defaults(each) for key, each in inner.items() if isinstance(each, PreTrainedConfig)}
+    return config.default_config_fields() | nested
 
 
 def flattened(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -143,13 +150,13 @@ def describe_examples(examples: StoredExamples, batch_size: int) -> dict[str, An
     return {"data.train": described, "data.batch_size": batch_size}
 
 
-def describe_dataset(dataset: Any, name: str) -> dict[str, Any]:
+def describe_dataset(dataset: Any, name: str, outline: Callable[[Any], Any] = lambda row: row) -> dict[str, Any]:
     """A user's own dataset. Rows are sampled only where reading one runs none of their code."""
     settings: dict[str, Any] = {}
     with contextlib.suppress(TypeError):
         settings[f"the rows in {name}"] = len(dataset)
     if type(dataset) in (list, tuple) or (isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom"):
-        rows = [dataset[index] for index in range(0, len(dataset), len(dataset) // 64 + 1)]
+        rows = [outline(dataset[index]) for index in range(0, len(dataset), len(dataset) // 64 + 1)]
         settings[f"the hash of a sample of {name}"] = _digest(rows)
     return settings
 

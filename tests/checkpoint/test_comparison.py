@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, TrainingArguments
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, TrainingArguments
 
 from hf_fsdp2_trainer import DataConfig, FSDP2Trainer
 from hf_fsdp2_trainer.checkpoint.comparison import compare
+from hf_fsdp2_trainer.checkpoint.identity import describe_built
 from hf_fsdp2_trainer.recipe import marks
 from hf_fsdp2_trainer.runtime.errors import UserError
 from tests.checkpoint.runs import make, run, write_recipe
@@ -50,6 +51,23 @@ def test_a_setting_that_the_release_did_not_record(tmp_path):
     assert changes.adjustable[0].startswith("training.dataloader_drop_last was false and is now true (")
     (tmp_path / "recipe.yaml").write_text("training: {dataloader_drop_last: true}")
     assert not compare(old, new, tmp_path)
+
+
+def test_a_released_script_that_names_its_columns_resumes(tmp_path):
+    columns = {"remove_unused_columns": False, "label_names": ["labels"], "length_column_name": "tokens"}
+    assert not compare(*released("collated", **{f"training.{key}": columns[key] for key in columns}), tmp_path)
+
+
+def test_a_config_field_of_a_later_transformers_is_no_change():
+    class LaterConfig(LlamaConfig):
+        new_field: int = 7
+
+    def described(kind, **values):
+        with torch.device("meta"):
+            return describe_built(LlamaForCausalLM(kind(num_hidden_layers=1, **values)), None)
+
+    assert described(LaterConfig) == described(LlamaConfig) != described(LlamaConfig, attention_dropout=0.1)
+    assert described(LaterConfig) != described(LaterConfig, new_field=8)
 
 
 def test_a_key_that_only_one_config_has(tmp_path):
