@@ -9,6 +9,7 @@ from transformers import TrainingArguments
 
 from ..recipe.model_config import ModelConfig
 from ..runtime import ranks
+from ..runtime.agreement import require_same
 from ..runtime.console import say
 from ..runtime.errors import UserError
 from ..weights.exporter import has_result
@@ -40,6 +41,7 @@ class Start:
 
 def as_asked(wanted: Any, folder: RunFolder) -> Start:
     """`wanted` is the stock `resume_from_checkpoint`. Collective."""
+    _require_same_start(wanted)
     if wanted and wanted is not True:
         return Start(_named(wanted, folder), str(wanted), named=True)
     checkpoint = folder.newest() if wanted else None
@@ -52,6 +54,7 @@ def where_it_got_to(folder: RunFolder, run: identity.Run, args: TrainingArgument
     """For a command that is run again. None if the run is finished. Collective."""
     record, name = ranks.on_main(folder.record), args.resume_from_checkpoint
     name = None if isinstance(name, bool | None) else str(name)
+    _require_same_start(name)
     # A requeued job names the same checkpoint again, and must not lose what it did since.
     repeated = name is None or (record.get("named") == name and not compare(record["run"], run, folder.path))
     if repeated and record.get("finished") and ranks.on_main(lambda: has_result(folder.path)):
@@ -64,6 +67,12 @@ def where_it_got_to(folder: RunFolder, run: identity.Run, args: TrainingArgument
     if name is not None and (checkpoint is None or compare(checkpoint.run, run, folder.path)):
         return as_asked(name, folder)
     return Start(checkpoint, name)
+
+
+def _require_same_start(wanted: Any) -> None:
+    """Ranks that set out from different checkpoints would mix up their collectives. Rank 0's path is the one used."""
+    start = Path(wanted).name if wanted and wanted is not True else bool(wanted)
+    require_same(lambda: {"resume_from_checkpoint": start}, "Resume all ranks from the same checkpoint.")
 
 
 def may_resume(args: TrainingArguments) -> bool:

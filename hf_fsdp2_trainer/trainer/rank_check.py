@@ -1,13 +1,18 @@
 """What the ranks of a job compare before the first step. All of it is collective."""
 
 import glob
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 import xxhash
+from datasets import Dataset
+from datasets.features.features import require_decoding
 from peft import PeftConfig
 
 from ..checkpoint import identity
@@ -27,6 +32,8 @@ SAMPLE_BYTES = 64 * 2**20
 _PACKAGES = ("hf-fsdp2-trainer", "torch", "transformers", "accelerate", "peft", "tokenizers")
 _PATH_KEYS = ("path", "data_files", "data_dir")
 _MOST_FILES = 256
+_MOST_VALUES, _MOST_LEVELS = 8192, 8
+"""Of one cell of a row."""
 _SAME_ROWS = "Give every rank all the rows, in the same order: the trainer splits them. Seed any shuffle or split."
 _SAME_FILES = "Put the same files on every node, or name a folder that all of them share."
 
@@ -50,9 +57,36 @@ def _version(package: str) -> str | None:
 
 def compare_rows(**datasets: Any) -> None:
     def describe() -> dict[str, Any]:
-        return {key: fact for name in datasets for key, fact in identity.describe_dataset(datasets[name], name).items()}
+        described = (identity.describe_dataset(_without_media(datasets[name]), name, _outline) for name in datasets)
+        return {key: fact for facts in described for key, fact in facts.items()}
 
     require_same(describe, _SAME_ROWS, only_shared=True)
+
+
+def _without_media(rows: Any) -> Any:
+    """Reading a row would decode them. That is slow, and fails on a file that training would skip or never open."""
+    if not isinstance(rows, Dataset):
+        return rows
+    media = [name for name, kind in rows.features.items() if require_decoding(kind, ignore_decode_attribute=True)]
+    return rows.remove_columns(media) if media else rows
+
+
+def _outline(row: Any) -> list[list[Any]]:
+    """The first values of each cell. A cell may hold an image's pixels, and a bad row may hold anything."""
+    cells = [row[key] for key in sorted(row, key=str)] if isinstance(row, Mapping) else [row]
+    return [list(itertools.islice(_values(cell, _MOST_LEVELS), _MOST_VALUES)) for cell in cells]
+
+
+def _values(value: Any, levels: int) -> Iterator[Any]:
+    if isinstance(value, np.ndarray | torch.Tensor):
+        value = value.reshape(-1)[:_MOST_VALUES].tolist()
+    elif isinstance(value, Mapping):
+        value = [value[key] for key in sorted(value, key=str)]
+    if isinstance(value, list | tuple):
+        for each in value if levels else ():
+            yield from _values(each, levels - 1)
+    elif isinstance(value, str | int | float | np.number):
+        yield value
 
 
 def compare_built(sharded: ShardedModel, *, files: bool) -> None:

@@ -22,6 +22,7 @@ from ..runtime import devices, ranks
 from ..runtime.errors import UserError
 from ..runtime.region import Region, local
 from ..weights.shards import reshard
+from .rank_check import compare_files
 
 _CHECKSUM_PIECE = 2**24
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -36,6 +37,7 @@ def find_reference(objective: ObjectiveConfig, model: ModelConfig, config: Any, 
         source = locate(wanted)
     except UserError as error:
         raise UserError(str(error).replace("model.name", "objective.reference")) from None
+    compare_files(name, source)
     ours, theirs = (tokenizer_of(each).get_vocab() for each in (processor, load_processor(source, wanted)))
     if ours != theirs:
         token, _ = min(ours.items() ^ theirs.items(), key=lambda entry: entry[::-1])

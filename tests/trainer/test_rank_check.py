@@ -5,13 +5,14 @@ import json
 import os
 import shutil
 
+import datasets
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, TrainingArguments
 
-from hf_fsdp2_trainer import DataConfig, FSDP2Trainer
-from hf_fsdp2_trainer.runtime import ranks
+from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ObjectiveConfig
+from hf_fsdp2_trainer.runtime import devices, ranks
 from hf_fsdp2_trainer.runtime.errors import UserError
 from hf_fsdp2_trainer.trainer import rank_check
 from hf_fsdp2_trainer.weights.stored import held
@@ -74,6 +75,13 @@ def test_recipes_that_differ(tmp_path, monkeypatch):
         os.chdir(tmp_path / os.environ["RANK"])
         refused(f"the weight {weight}", "model.name=model")
         refused("data.train: rows.jsonl has other contents there", "data.train=rows.jsonl")
+        resuming = make(recipe, tmp_path / "out", *["training.resume_from_checkpoint=checkpoint-2"] * is_second())
+        with pytest.raises(UserError, match="resume_from_checkpoint is checkpoint-2 there, and false on rank 0"):
+            resuming.run_to_end()
+        with pytest.raises(UserError, match=f"the weight {weight}"):
+            pairs, dpo = [{"prompt": "Q", "chosen": "A", "rejected": "B"}], ObjectiveConfig("dpo", reference="model")
+            args = TrainingArguments(tmp_path / "out")
+            FSDP2Trainer(str(base), args, train_dataset=pairs, data=DataConfig(), objective=dpo)
         with monkeypatch.context() as patch:
             patch.setattr(rank_check, "_version", lambda name: "1" + ".1" * (name == "peft" and is_second()))
             refused("the version of peft is 1.1 there, and 1 on rank 0")
@@ -112,6 +120,28 @@ def test_scripts_that_differ(tmp_path):
         late.args.learning_rate *= 1 + second
         with pytest.raises(UserError, match=r"training\.learning_rate"):
             late.train()
+        with pytest.raises(UserError, match="resume_from_checkpoint is true there, and false"):
+            build().train(resume_from_checkpoint=second)
+
+    run_ranks(2, work)
+
+
+def test_rows_are_compared_whatever_they_hold():
+    def with_images(*texts):
+        damaged = [[{"bytes": b"no image", "path": f"/node{ranks.rank()}/a.png"}]] * len(texts)
+        kinds = datasets.Features(text=datasets.Value("string"), images=[datasets.Image()])
+        return datasets.Dataset.from_dict({"text": texts, "images": damaged}).cast(kinds)
+
+    def work():
+        devices.start()
+        endless = []
+        endless.append(endless)
+        pixels = torch.zeros(3, 2000, 2000)
+        odd = [{"text": endless, "notes": {(1, 2): {1, "a"}}, "pixels": pixels}, None]
+        rank_check.compare_rows(train_dataset=with_images("a", "b"), eval_dataset=odd)
+        for rows in (with_images("a", str(is_second())), [{"pixels": pixels + is_second()}], [(1, is_second())]):
+            with pytest.raises(UserError, match="the hash of a sample of train_dataset"):
+                rank_check.compare_rows(train_dataset=rows)
 
     run_ranks(2, work)
 
