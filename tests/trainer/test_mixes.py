@@ -12,6 +12,7 @@ from tests import reference
 from tests.checkpoint.runs import assert_close_run, kill_at, metrics, run, write_recipe
 from tests.ranks import Ranks, run_ranks
 from tests.tiny import chats, write_jsonl
+from tests.tiny_vision import picture, row, save_vision_model
 
 FEW, MANY = chats(2, seed=2), chats(9, seed=3)
 
@@ -50,6 +51,28 @@ def test_one_curve_on_1_and_3_ranks_and_across_a_kill(tmp_path, capfd):
     assert "Resuming from" in capfd.readouterr().err
     assert_close_run(tmp_path / "three", tmp_path / "one")
     assert_close_run(tmp_path / "killed", tmp_path / "one")
+
+
+def test_a_damaged_image_that_is_twice_in_a_step_is_left_out_twice(tmp_path):
+    for name in ("bad", "good"):
+        picture().save(tmp_path / f"{name}.jpg")
+    (tmp_path / "bad.jpg").write_bytes((tmp_path / "bad.jpg").read_bytes()[:-400])
+    bad, good = (row(("image", f"{name}.jpg"), "What?") for name in ("bad", "good"))
+    sources = [
+        {"path": str(write_jsonl(tmp_path / "few.jsonl", [bad, good])), "weight": 100},
+        str(write_jsonl(tmp_path / "many.jsonl", [good] * 20)),
+    ]
+    recipe, model = write_recipe(tmp_path), save_vision_model(tmp_path / "model")
+    settings = [f"model.name={model}", "data.eval=null", "data.on_bad_row=skip", "training.max_steps=1"]
+
+    def work():
+        run(recipe, tmp_path / "mixed", *settings, f"data.train={json.dumps(sources)}")
+        run(recipe, tmp_path / "plain", *settings, f"data.train={sources[1]}", "data.batch_size=2")
+
+    run_ranks(1, work)
+    mix, plain = (metrics(tmp_path / name)[0] for name in ("mixed", "plain"))
+    for key in ("examples", "label_tokens", "loss", "grad_norm"):
+        assert mix[key] == pytest.approx(plain[key], rel=1e-5)
 
 
 def test_inspect_shows_the_shares(tmp_path, capsys):

@@ -6,14 +6,17 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import zstandard
 
+from ...runtime import activity
 from ...runtime.errors import UserError
 from .csv_rows import read_csv
 from .json_rows import can_seek, read_json, read_lines_after
 from .text import COMPRESSIONS, read_text, refuse_rows
+
+T = TypeVar("T")
 
 KINDS = {
     ".json": "json",
@@ -70,7 +73,14 @@ def read_file_after(
             yield from ((at, row, (at, end)) for at, row, end in read_lines_after(path, encoding, *(mark or (0, 0))))
             return
     rows = read_file(path, kind, name=name, encoding=encoding, header_names=header_names, max_length=max_length)
-    yield from ((*row, done) for done, row in itertools.islice(enumerate(rows, 1), mark, None))
+    yield from ((*row, done) for done, row in skipping(enumerate(rows, 1), mark or 0))
+
+
+def skipping(rows: Iterator[T], count: int) -> Iterator[T]:
+    """To read past them may take long, and is no stall."""
+    for _ in itertools.islice(rows, count):
+        activity.note()
+    yield from rows
 
 
 @contextmanager

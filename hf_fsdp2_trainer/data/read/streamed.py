@@ -14,7 +14,7 @@ import xxhash
 from ...runtime import console
 from ...runtime.errors import Failure, UserError
 from .columns import header_names
-from .files import read_file_after
+from .files import read_file_after, skipping
 from .row_sources import DatasetRows, FileRows, FirstRows, PythonRows, RawRow, RowSource, python_row
 from .values import size_of
 
@@ -202,7 +202,7 @@ class StreamedFromHub(StreamedRows):
 def _counted(name: str, rows: Iterator[Any], done: int) -> Marked:
     if done:
         console.say(f"{name} can't seek, so its first {done:,} rows are read again. They are not tokenised.")
-    for at, row in itertools.islice(enumerate(rows), done, None):
+    for at, row in skipping(enumerate(rows), done):
         yield RawRow(0, at, python_row(row)), at + 1
 
 

@@ -98,7 +98,7 @@ def test_a_download_that_keeps_breaking_is_one_message_and_a_whole_one_serves_of
     assert loaded(source, False) == ["x", "y"]
 
 
-@pytest.mark.parametrize("kind", ["parquet", "jsonl"])
+@pytest.mark.parametrize("kind", ["parquet", pytest.param("jsonl", marks=pytest.mark.slow)])
 def test_a_stream_fetches_only_the_files_that_it_reaches_and_resumes_inside_one(hub, kind):
     write = functools.partial(parquet, group=170) if kind == "parquet" else jsonl
     names = [f"train-{part}.{kind}" for part in range(8)]

@@ -13,6 +13,7 @@ import zstandard
 from hf_fsdp2_trainer.data.read import arrow_rows, json_rows, streamed
 from hf_fsdp2_trainer.data.stream import buffer, row_queue
 from hf_fsdp2_trainer.recipe.data_config import DataConfig
+from hf_fsdp2_trainer.runtime import activity
 from hf_fsdp2_trainer.runtime.errors import Failure, UserError
 from tests.data.stream.streams import Read, assert_resumes, numbered, parquet
 from tests.data.support import prepare, tokens_of
@@ -142,6 +143,12 @@ def test_rows_from_python(kind, capsys):
     whole = assert_resumes(lambda **options: Read(rows=make(), shuffle_buffer=12, **options), after=[1, 2, 4, 6])
     assert sorted(whole.all, key=int) == list(map(str, range(70)))
     assert seeks in (None, "are read again" not in capsys.readouterr().err)
+
+
+def test_reading_past_rows_counts_as_progress_for_the_watchdog():
+    position, before = Read(rows=one_dict_again_and_again(), shuffle=False).positions[5], activity.count()
+    Read(rows=one_dict_again_and_again(), shuffle=False, start=position)
+    assert activity.count() - before >= 70
 
 
 def test_an_endless_generator_is_read_on_the_callers_thread_and_only_a_little_ahead():
