@@ -41,7 +41,7 @@ def write_inputs(folder, sizes):
     config = AutoConfig.from_pretrained(MODEL, num_attention_heads=2, num_key_value_heads=2, **tiny)
     AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder / "model")
     AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder / "model")
-    lines = [json.dumps({"prompt": words(80), "completion": words(10)}) + "\n" for _ in range(sizes[0])]
+    lines = [json.dumps({"prompt": words(80), "completion": words(10)}) + "\n" for _ in range(min(sizes[0], 20_000))]
     for size in sizes:
         with (folder / f"{size}.jsonl").open("w") as file:
             file.writelines(itertools.islice(itertools.cycle(lines), size))
@@ -51,17 +51,17 @@ def write_inputs(folder, sizes):
                 writer.write(batch)
 
 
-def measure(path, streaming):
+def measure(path):
     with tempfile.TemporaryDirectory() as scratch:
         before, start, first = kibibytes("VmRSS"), time.perf_counter(), FirstStep()
         FSDP2Trainer(
             model=str(path.with_name("model")),
             args=TrainingArguments(scratch, max_steps=10, save_strategy="no", use_cpu=True, disable_tqdm=True),
-            data=DataConfig(train=str(path), streaming=streaming, batch_size=8, cache_dir=scratch),
+            data=DataConfig(train=str(path), streaming=True, batch_size=8, cache_dir=scratch),
             callbacks=[first],
         ).train()
     cells = [
-        f"{'Streamed' if streaming else 'Tokenised first'}, `{path.suffix}`",
+        f"`{path.suffix}`",
         f"{int(path.stem):,}",
         f"{path.stat().st_size / 2**20:,.0f} MiB",
         f"{first.ended - start:.1f} s",
@@ -82,13 +82,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--smoke", action="store_true", help="one case, on a few rows")
     smoke = parser.parse_args().smoke
-    sizes = [200] if smoke else [30_000, 300_000, 3_000_000]
-    cases = [(f"{size}.{kind}", True) for kind in ("jsonl", "parquet") for size in sizes]
-    print("| Data | Rows | File | First step | Peak memory |\n|---|--:|--:|--:|--:|", flush=True)
+    sizes = [200] if smoke else [100_000, 1_000_000]
+    cases = [f"{size}.{kind}" for kind in ("jsonl", "parquet") for size in sizes]
+    print("| File | Rows | Size | First step | Peak memory |\n|---|--:|--:|--:|--:|", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         in_a_process(write_inputs, Path(scratch), sizes)
-        for name, streaming in cases[:1] if smoke else [*cases, (f"{sizes[0]}.jsonl", False)]:
-            in_a_process(measure, Path(scratch, name), streaming)
+        for name in cases[:1] if smoke else cases:
+            in_a_process(measure, Path(scratch, name))
 
 
 if __name__ == "__main__":

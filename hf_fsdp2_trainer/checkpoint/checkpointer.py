@@ -256,7 +256,7 @@ class Checkpointer:
                 if self._saved_step != step:
                     save()
                 self.wait()
-                saved = f"The run is saved in {self.folder.checkpoint(step)}. Run the same command again to go on."
+                saved = f"The run is saved in {self.folder.checkpoint(step)}. Fix that, and run the command again."
             except Failure as second:
                 saved = f"Also, {second}"
             finally:

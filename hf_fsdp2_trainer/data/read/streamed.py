@@ -160,6 +160,7 @@ class StreamedWithState(StreamedRows):
     def _shard(self, index: int, mark: Any, max_length: int) -> Marked:
         done, state, digest = mark or (0, None, None)
         rows = iter(dataset := self._opened(state))
+        found: Marked
         # The state is from before the last row. That of a `shuffle` leaves out its buffer, and leads to another row.
         if state is not None and _digest_of(next(rows, None)) == digest:
             found = ((RawRow(0, at, python_row(row)), at + 1) for at, row in enumerate(rows, done))

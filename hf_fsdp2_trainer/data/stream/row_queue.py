@@ -37,7 +37,7 @@ class SourcePosition:
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> Self:
         pass_, start, offset = values["cursor"]
-        return cls(**values | {"cursor": Cursor(pass_, Place(*start), offset)})
+        return replace(cls(**values), cursor=Cursor(pass_, Place(*start), offset))
 
 
 def leave_out(problem: str, bad: int, rows: int, config: DataConfig) -> None:

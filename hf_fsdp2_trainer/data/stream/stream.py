@@ -117,8 +117,9 @@ class Stream:
         return StoredExamples(parts), StreamPosition([queue.position for queue in self._queues], self._steps)
 
     def close(self) -> None:
-        for each in (*self._buffers, self._tokeniser):
-            each.close()
+        for buffer in self._buffers:
+            buffer.close()
+        self._tokeniser.close()
 
     def _take(self, queue: RowQueue, wanted: int) -> list[HeldExamples]:
         parts = queue.take(wanted)
