@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
+from peft.utils import AuxiliaryTrainingWrapper, ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import nn
 
 from ..models.names import plain_name, unwrap
@@ -67,6 +67,8 @@ def _merge(layer: Any, stored: Mapping[int, Stored], start: str | None) -> dict[
     keys = {id(tensor) for tensor in layer.state_dict(keep_vars=True).values()}
     memo = {key: nn.Parameter(stored[key].to(torch.float32).whole(), requires_grad=False) for key in keys}
     layer = copy.deepcopy(layer, memo)
+    if isinstance(inner := getattr(layer, "base_layer", None), TrainableTokensWrapper):  # a tied head with both
+        layer.base_layer = inner.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
     if start and getattr(layer, "lora_A", None):
         _start_again(layer, start)
     try:
