@@ -4,7 +4,7 @@ import io
 import math
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib.style
 import numpy as np
@@ -27,7 +27,7 @@ _TRAINING = {
 }
 _NOT_DRAWN = {"step", "epoch", "loss", "examples", "tokens", "label_tokens", "peak_reserved_bytes", "data_wait_share"}
 _TIMINGS = ("_runtime", "_per_second", "_preparation_time", "num_input_tokens_seen")
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "font.size": 9,
     "axes.spines.top": False,

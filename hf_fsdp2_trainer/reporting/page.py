@@ -25,7 +25,7 @@ def _shown(value: Any) -> Any:
 
 
 def render(runs: Sequence[LoggedRun]) -> str:
-    loader = jinja2.PackageLoader(__package__, ".")
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, finalize=_shown, trim_blocks=True)
     scores = tables.scores(runs)
     return environment.get_template("page.html").render(

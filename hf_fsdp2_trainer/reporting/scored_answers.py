@@ -26,7 +26,7 @@ def score_and_keep(answers: Sequence[Answered], metrics: AnswerMetrics, model: s
     try:
         for line, (_, prompt, text) in zip(lines, answers, strict=True):
             line |= metrics.score(prompt, text)
-        summary = {
+        summary: dict[str, Any] = {
             "model": model,
             **_summed_up(lines, metrics.names),
             "predictions": str(folder / predictions_file.LATEST),
