@@ -66,7 +66,7 @@ class Recipe:
     hardware: Hardware
     path: Path
     objective: ObjectiveConfig = dataclasses.field(default_factory=ObjectiveConfig, kw_only=True)
-    early_stopping: dict[str, Any] | None = None
+    early_stopping: dict[str, Any] | None = dataclasses.field(default=None, kw_only=True)
 
     def peft_config(self) -> "LoraConfig | None":
         if self.lora is None:
