@@ -31,6 +31,7 @@ import transformers
 
 from hf_fsdp2_trainer.parallel import gradients
 from hf_fsdp2_trainer.runtime import devices
+from tests.parts import part
 from tests.ranks import Ranks
 
 NARROW = {"hidden_size": 36, "head_dim": 4, "intermediate_size": 96}
@@ -52,8 +53,8 @@ class BareLoop(transformers.TrainerCallback):
 
     def on_step_end(self, *args, **kwargs):
         trainer, start = self.trainer, self.now()
-        loss = trainer._feed.runner.train(next(self.steps))["loss"]
-        norm, loss = gradients.norm_and_loss(trainer.model, trainer.sharded.layout, loss)
+        loss = part(trainer, "feed").runner.train(next(self.steps))["loss"]
+        norm, loss = gradients.norm_and_loss(trainer.model, part(trainer, "sharded").layout, loss)
         gradients.clip(trainer.model, norm, trainer.args.max_grad_norm)
         self.optimizer.step()
         self.optimizer.zero_grad()

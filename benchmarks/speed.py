@@ -31,6 +31,7 @@ import transformers
 from transformers.utils import is_flash_attn_2_available
 
 from hf_fsdp2_trainer.runtime import devices
+from tests.parts import part
 from tests.ranks import Ranks
 
 PEERS = {"Trainer": contestants.stock, "SFTTrainer": contestants.sft}
@@ -130,7 +131,7 @@ class Race:
             tokens = max(self.options.micro_batch_tokens)
             trainer = contestants.our_trainer(self.case, tokens, contestants.Clock(), _load_late=True)
             steps = list(trainer.get_train_dataloader())[1:]
-            return sum(step.tokens for step in steps), sum(map(trainer._feed.flops_of, steps))
+            return sum(step.tokens for step in steps), sum(map(part(trainer, "feed").flops_of, steps))
 
         return self.remembered(["counts"], lambda: on_ranks(self.options, work)[0])
 

@@ -122,10 +122,11 @@ class _RowsAlone(TrainableTokensLayer):
 
 def compute_rows_alone(model: nn.Module, device: torch.device) -> None:
     """Before sharding."""
+    layer: Any
     for layer in model.modules():
         if type(layer) is TrainableTokensLayer and len(layer.token_indices) == 1:
             ((adapter, rows),) = layer.token_indices.items()
-            places = torch.full((len(layer.get_base_layer().weight),), -1)  # type: ignore[arg-type]
+            places = torch.full((len(layer.get_base_layer().weight),), -1)
             places[rows] = torch.arange(len(rows))
             layer.__class__ = _RowsAlone
             # Not buffers, which would be looked for in files.

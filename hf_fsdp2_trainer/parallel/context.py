@@ -50,6 +50,7 @@ class ContextGroup:
 
     def exchange(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """All-to-all. `sent` counts the rows for each rank in turn, and `received` those from each."""
+        assert self.group is not None
         if torch.compiler.is_compiling():  # the one that the compiler knows, and keeps in order
             return all_to_all_single_autograd(rows.contiguous(), list(received), list(sent), self.group)
         return _Exchange.apply(rows, list(sent), list(received), self.group)

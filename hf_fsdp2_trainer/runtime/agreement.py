@@ -31,8 +31,8 @@ def require_same(describe: Callable[[], Mapping[str, Any]], remedy: str, *, only
     lines = [line for key in keys if (line := _difference(key, own.get(key), first.get(key)))]
     if len(lines) > _MOST_SHOWN:
         lines[_MOST_SHOWN:] = [f"and {len(lines) - _MOST_SHOWN} more"]
-    reports = ranks.gather(lines and (socket.gethostname(), lines))
-    if differing := [rank for rank, report in enumerate(reports) if report]:
+    reports = ranks.gather((socket.gethostname(), lines))
+    if differing := [rank for rank, (_, theirs) in enumerate(reports) if theirs]:
         host, lines = reports[differing[0]]
         listed = "".join(f"\n  {line}" for line in lines)
         others = ", ".join(map(str, differing[1:_MOST_SHOWN])) + ", ..." * (len(differing) > _MOST_SHOWN)

@@ -26,7 +26,8 @@ class Measures:
         """For each logged name, a text that changes when its data does."""
 
     def _rehearse(self) -> dict[str, str]:
-        config, found = self._config, {}
+        config = self._config
+        found: dict[str, float] = {}
         for tag, examples in self._sets.items():
             own = dict.fromkeys(("loss", *_OF_PAIRS * examples.are_pairs), examples.fingerprint)
             if prompts := examples.first_prompts(config.eval_generations):

@@ -42,7 +42,7 @@ def compare_settings(configs: dict[str, Any], peft_config: PeftConfig | None, sa
     """Before the mesh is made, which would hang on ranks that disagree about it."""
 
     def describe() -> dict[str, Any]:
-        facts = {f"the version of {name}": _version(name) for name in _PACKAGES}
+        facts: dict[str, Any] = {f"the version of {name}": _version(name) for name in _PACKAGES}
         facts |= marked(configs, *set(Mark) - {Mark.PATH, Mark.LOCAL}) | {"save_every_minutes": save_every_minutes}
         facts |= identity.describe_adapter(peft_config) if peft_config else {}
         paths = marked(configs, Mark.PATH)

@@ -11,7 +11,7 @@ from .core import FSDP2Trainer
 from .subclass_support import SubclassSupport
 
 _SUPPORT = "_hf_fsdp2_support"
-_KEYWORDS = ("data", "sharding", "peft_config", "save_every_minutes", "profile", "objective")
+_KEYWORDS = [name for name in FSDP2Trainer.__init__.__kwdefaults__ or () if not name.startswith("_")]
 
 _OWN_LOOP = "A loop of its own would miss the steps that keep the ranks together. Use shard_model() for such a loop."
 _OWN_FILES = "Each rank holds only shards, so this would never be called. Write extra files in a callback's on_save."
@@ -31,7 +31,7 @@ class _Below(FSDP2Trainer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         support = getattr(self, _SUPPORT)
-        super().__init__(*args, **kwargs, **support.keywords, _support=support)
+        super().__init__(*args, **kwargs | support.keywords | {"_support": support})
 
 
 @functools.cache

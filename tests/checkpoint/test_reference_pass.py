@@ -14,6 +14,7 @@ from hf_fsdp2_trainer.runtime.errors import Stopped, UserError
 from hf_fsdp2_trainer.trainer import pair_feed
 from tests import pair_reference, tiny
 from tests.checkpoint.runs import At, assert_same_run, finish, make, metrics, run, write_recipe
+from tests.parts import part
 from tests.ranks import Ranks, run_ranks
 
 SCORE_STEP = pair_feed.DpoFeed._score_step
@@ -73,7 +74,7 @@ def test_a_kill_in_the_pass_and_one_after_it(recipe, tmp_path, monkeypatch):
 
         def check_and_kill():
             assert sizes == [4, 3, 3]  # the first step's pairs are not scored again
-            trainer._checkpointer.wait()
+            part(trainer, "checkpointer").wait()
             kill()
 
         trainer.add_callback(At(3, check_and_kill))
@@ -126,7 +127,7 @@ def test_scores_of_other_weights_or_a_damaged_file_are_not_used(recipe, tmp_path
                 (tmp_path / "_reference.npz").write_bytes((tmp_path / "_reference.npz").read_bytes()[:200])
             own = type(model).from_pretrained(recipe.parent / "base")
             own.load_state_dict(model.state_dict())
-            trainer = FSDP2Trainer(own, loaded.args, data=loaded._data, objective="dpo")
+            trainer = FSDP2Trainer(own, loaded.args, data=part(loaded, "data"), objective="dpo")
             trainer.train()
             assert trainer.state.log_history[0]["rewards/margins"] == 0
         return sizes

@@ -36,6 +36,7 @@ from tests.checkpoint.runs import (
     signal_at,
     write_recipe,
 )
+from tests.parts import part
 from tests.ranks import run_ranks
 from tests.tiny import save_model, write_jsonl
 from tests.weights.sharded import assert_same, gathered
@@ -94,14 +95,16 @@ def watched(recipe, out, overrides, stop_at):
     trainer, seen = make(recipe, out, *overrides), []
     tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
 
-    def train(step, unwatched=trainer._feed.runner.train):
+    runner = part(trainer, "feed").runner
+
+    def train(step, unwatched=runner.train):
         for batch in step.micro_batches:
             row = batch.inputs["input_ids"][0]
             numbers = re.findall(r"#(\d+)#", tokenizer.decode(row[batch.prefixes.spread] if batch.prefixes else row))
             seen.extend((trainer.state.global_step, int(number)) for number in numbers)
         return unwatched(step)
 
-    trainer._feed.runner.train = train
+    runner.train = train
     finish(trainer, stop_at)
     return seen
 
@@ -226,7 +229,9 @@ def drop_in(base, out, *, noisy=False, stream=False, own_optimizer=False, callba
 
     def note(module, inputs):
         numbers = re.findall(r"#(\d+)#", tokenizer.decode(inputs[0].flatten()))
-        if trainer._feed.share is None or trainer._feed.share.mine:  # else it is a stand-in, with no weight
+        if (
+            part(trainer, "feed").share is None or part(trainer, "feed").share.mine
+        ):  # else it is a stand-in, with no weight
             seen.extend((trainer.state.global_step, int(number)) for number in numbers)
 
     trainer.model.get_input_embeddings().register_forward_pre_hook(note)

@@ -14,6 +14,7 @@ from hf_fsdp2_trainer.runtime import activity, ranks, signals
 from hf_fsdp2_trainer.runtime.errors import Failure
 from hf_fsdp2_trainer.weights import stored
 from tests.checkpoint.runs import At, checkpoints, finish, make, metrics, result, run, signal_at, write_recipe
+from tests.parts import part
 from tests.ranks import Ranks, free_port, run_ranks
 from tests.weights.sharded import assert_same
 
@@ -65,7 +66,7 @@ def test_a_stall_ends_with_the_steps_number(recipe, tmp_path, capfd):
         trainer = make(recipe, tmp_path)
 
         def hang():
-            trainer._checkpointer.watchdog._limit = 1 + ranks.rank()
+            part(trainer, "checkpointer").watchdog._limit = 1 + ranks.rank()
             trainer.model.register_forward_pre_hook(lambda *_: time.sleep(600 * ranks.rank()))
 
         trainer.add_callback(At(1, hang))
@@ -79,12 +80,12 @@ def test_a_stall_ends_with_the_steps_number(recipe, tmp_path, capfd):
 def test_a_stall_in_the_export_ends_too_but_a_slow_export_does_not(recipe, tmp_path, capfd):
     def work():
         trainer = make(recipe, tmp_path, "sharding.replicas=2")  # rank 1 is never asked for rows
-        trainer._checkpointer.watchdog._limit = 4 + ranks.rank()
+        part(trainer, "checkpointer").watchdog._limit = 4 + ranks.rank()
         plain = stored.as_bytes
         stored.as_bytes = lambda rows: time.sleep(0.3) or plain(rows)
         trainer.save_model()
         print("the slow export is done", flush=True)
-        trainer._checkpointer.watchdog._limit = 1 + ranks.rank()
+        part(trainer, "checkpointer").watchdog._limit = 1 + ranks.rank()
         stored.as_bytes = lambda rows: time.sleep(600)
         trainer.save_model()
 

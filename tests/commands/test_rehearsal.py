@@ -69,4 +69,5 @@ def test_what_would_stop_training_is_refused(overrides, folder):
 )
 def test_what_trains_on_some_machine_passes(overrides, folder, capsys):
     assert prepare.run(recipe(folder, "llama", chats(4), *overrides.split())) == 0
-    assert "warning" not in capsys.readouterr().err
+    warnings = [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
+    assert [line for line in warnings if "the model was trained for 64 positions" not in line] == []

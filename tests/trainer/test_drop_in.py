@@ -24,6 +24,7 @@ from transformers import (
 
 import hf_fsdp2_trainer
 from tests import reference, tiny
+from tests.parts import part
 from tests.ranks import run_ranks
 
 TOKENIZER = tiny.byte_tokenizer()
@@ -239,7 +240,7 @@ def by_name_with_fsdp_config(Trainer, models, arguments):
         "transformer_layer_cls_to_wrap": "LlamaMLP",
     }
     trainer = causal(Trainer, models, arguments, str(models / "llama"), {"fsdp": True, "fsdp_config": config})
-    assert trainer.sharded.sharding == hf_fsdp2_trainer.ShardingConfig(cpu_offload=True, blocks=["LlamaMLP"])
+    assert part(trainer, "sharded").sharding == hf_fsdp2_trainer.ShardingConfig(cpu_offload=True, blocks=["LlamaMLP"])
     return trainer
 
 

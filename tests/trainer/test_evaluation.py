@@ -15,6 +15,7 @@ from hf_fsdp2_trainer.reporting.logged_run import read_runs
 from tests import tiny
 from tests.checkpoint.runs import assert_same_run, finish, make, metrics, result, run, write_recipe
 from tests.data.support import assistant, user
+from tests.parts import part
 from tests.ranks import run_ranks
 from tests.weights.sharded import assert_same
 
@@ -168,7 +169,7 @@ def test_pairs_log_the_names_that_are_offered_for_the_best_model(recipe):
     def work():
         trainer = make(recipe, recipe.parent / "out", *asked, "training.metric_for_best_model=p_rewards/margins")
         trainer.run_to_end()
-        return set(trainer._feed.data.measures.measured_on), trainer.state.best_metric
+        return set(part(trainer, "feed").data.measures.measured_on), trainer.state.best_metric
 
     ((offered, best),) = run_ranks(0, work)
     lines = [line for line in metrics(recipe.parent / "out") if "eval_p_loss" in line]

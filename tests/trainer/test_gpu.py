@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ShardingConfig
 from hf_fsdp2_trainer.runtime import devices
 from tests import reference, tiny
+from tests.parts import part
 from tests.ranks import run_ranks
 from tests.trainer.test_packed import EPS, LINEARS, RATE, ROWS, arguments
 
@@ -62,7 +63,7 @@ def test_nothing_waits_for_the_device_between_micro_batches(llama, tmp_path):
         trainer = trainer_for(llama, tmp_path)
         step = next(iter(trainer.get_train_dataloader())).pin_memory()
         torch.cuda.set_sync_debug_mode("error")
-        loss = trainer._feed.runner.train(step)["loss"]
+        loss = part(trainer, "feed").runner.train(step)["loss"]
         torch.cuda.set_sync_debug_mode("default")
         return loss.item()
 

@@ -27,6 +27,7 @@ from hf_fsdp2_trainer.recipe.loading import load_recipe
 from hf_fsdp2_trainer.runtime.errors import UserError
 from tests import pair_reference, reference, tiny, tiny_vision, vision_reference
 from tests.checkpoint import runs
+from tests.parts import part
 from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -390,7 +391,7 @@ def test_a_script_that_freezes_the_embeddings_still_saves_their_new_rows(tmp_pat
     def work():
         trainer = trainer_for(ModelConfig(base, add_tokens=TOKENS), out, _load_late=True)
         trainer.model.get_input_embeddings().requires_grad_(False)
-        trainer.sharded.load()
+        part(trainer, "sharded").load()
         return trained(trainer)[0]
 
     model = plain_start(base, run_ranks(2, work)[0])

@@ -20,6 +20,7 @@ from hf_fsdp2_trainer.runtime import ranks
 from hf_fsdp2_trainer.runtime.errors import UserError
 from hf_fsdp2_trainer.step import head
 from tests import pair_reference, reference, tiny, tiny_vision
+from tests.parts import part
 from tests.ranks import run_ranks
 from tests.trainer.test_packed import LINEARS
 from tests.trainer.test_vision import Gradients
@@ -102,7 +103,9 @@ def check(folder, out, objective, rows=ROWS, *, model=None, frozen=None, **optio
         for step, line, weights, grads in zip(steps, lines_of(trainer), seen.weights, seen.steps, strict=True):
             assert not model.load_state_dict(weights, strict=False).unexpected_keys
             expected = pair_reference.step(model, frozen, processor, step, **formula)
-            if trainer.sharded.sharding.compile and line["step"] == 1:  # two graphs round apart, which breaks the ties
+            if (
+                part(trainer, "sharded").sharding.compile and line["step"] == 1
+            ):  # two graphs round apart, which breaks the ties
                 expected["rewards/accuracies"] = line["rewards/accuracies"]
             assert_close(line, expected)
             assert line["examples"] == len(step)
@@ -402,7 +405,7 @@ def test_on_gpus_a_step_starts_level_and_never_waits(tmp_path):
         trainer = trainer_for(folder, tmp_path / "out", DPO)
         trainer.train()
         assert lines_of(trainer)[0]["rewards/margins"] == 0
-        feed = trainer._feed
+        feed = part(trainer, "feed")
         step = next(iter(trainer.get_train_dataloader())).pin_memory()
         step = feed._for_objective(step, trainer.train_dataset, training=True)
         torch.cuda.set_sync_debug_mode("error")

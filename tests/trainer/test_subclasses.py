@@ -1,6 +1,7 @@
 """`with_fsdp2` and `Seq2SeqTrainer`, against the stock classes in one process."""
 
 import gc
+import math
 from functools import partial
 
 import datasets
@@ -13,11 +14,12 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainingArguments
 from trl import DPOTrainer, KTOTrainer, RewardTrainer, SFTTrainer
 
-from hf_fsdp2_trainer import FSDP2Trainer, Seq2SeqTrainer, ShardingConfig, with_fsdp2
+from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, Seq2SeqTrainer, ShardingConfig, with_fsdp2
 from hf_fsdp2_trainer.runtime import ranks
 from hf_fsdp2_trainer.runtime.errors import Stopped, UserError
 from tests import tiny
 from tests.checkpoint.runs import result, signal_at
+from tests.parts import part
 from tests.ranks import run_ranks
 from tests.weights.sharded import gathered
 
@@ -143,7 +145,7 @@ def test_models_with_no_weights_yet_and_our_keywords(tmp_path):
         trainer = build(
             model=empty(base), ref_model=empty(other), sharding=sharding, settings={"save_strategy": "epoch"}
         )
-        assert trainer.sharded.sharding == sharding
+        assert part(trainer, "sharded").sharding == sharding
         run = trained(trainer)
         with pytest.raises(UserError, match="the weights of ref_model was"):
             build().train(resume_from_checkpoint=True)
@@ -203,6 +205,38 @@ def test_a_subclass_that_can_not_work_is_refused(name, said):
     own = type("Own", (transformers.Trainer,), {name: lambda self: getattr(transformers.Trainer, name)(self)})
     with pytest.raises(UserError, match=f"(?s)can't shard Child: Own.{name} .*{said}"):
         with_fsdp2(type("Child", (own,), {}))
+
+
+def test_no_name_of_ours_can_collide_with_a_subclasss(tmp_path):
+    base, rows = tiny.save_model(tmp_path / "base"), [{"input_ids": [1, 2], "labels": [1, 2]}]
+
+    def names(kind):
+        args = TrainingArguments(tmp_path / kind.__name__, **SETTINGS)
+        trainer = kind(AutoModelForCausalLM.from_pretrained(base), args, train_dataset=rows)
+        trainer.train()
+        return {name for name in dir(trainer) if not name.startswith(("_FSDP2Trainer__", "__"))}
+
+    (own,) = run_ranks(0, lambda: names(FSDP2Trainer) - names(transformers.Trainer))
+    assert own <= {"from_recipe", "run_to_end", "offload", "close", "_eval_dataloaders"}
+
+
+def test_a_subclass_that_leaves_the_loss_alone_takes_the_packed_path(tmp_path):
+    base = tiny.save_model(tmp_path / "base")
+
+    class Tagging(transformers.Trainer):
+        def log(self, logs, start_time=None):
+            self._feed = self._data = self.objective = self.sharded = "the subclass's own"
+            super().log(logs | {"tag": 1}, start_time)
+
+    def work():
+        args = TrainingArguments(tmp_path / "out", max_steps=2, logging_steps=1, save_strategy="no")
+        data = DataConfig(batch_size=2)
+        trainer = with_fsdp2(Tagging)(str(base), args, train_dataset=pairs(4), data=data, objective="dpo")
+        trainer.train()
+        return trainer.state.log_history[0]
+
+    (line,) = run_ranks(0, work)
+    assert (line["tag"], line["loss"]) == (1, pytest.approx(math.log(2)))
 
 
 def test_what_needs_no_new_class():

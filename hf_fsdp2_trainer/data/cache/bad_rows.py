@@ -38,7 +38,7 @@ class UndecodableRows:
         self._skip = skip
         self._indices: set[int] = set()
 
-    def __contains__(self, index: int) -> bool:
+    def __contains__(self, index: object) -> bool:
         return index in self._indices
 
     def add(self, bad: Mapping[int, str]) -> None:

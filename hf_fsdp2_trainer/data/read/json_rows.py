@@ -23,7 +23,7 @@ def read_json(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
     with open_text(path, encoding) as file:
         by_line = _is_by_line(file.read(_BLOCK))
     with open_text(path, encoding) as file:
-        yield from _read_lines(file) if by_line else _Stream(file).rows()
+        yield from _read_lines(file) if by_line else _JsonText(file).rows()
 
 
 def can_seek(path: Path, encoding: str | None) -> bool:
@@ -75,7 +75,7 @@ def _read_lines(file: IO[str]) -> Iterator[tuple[int, Any]]:
             yield number, _parse(text.removesuffix(","))
 
 
-class _Stream:
+class _JsonText:
     """Reads values one at a time, so that an array of any size takes the memory of one row."""
 
     def __init__(self, file: IO[str]) -> None:
