@@ -24,6 +24,7 @@ _ROPE = ("rope_parameters", "rope_scaling", "rope_theta")
 """The last two are the older spelling of the first."""
 _UNSCALED = {"rope_type", "rope_theta", "partial_rotary_factor", "mrope_section"}
 _SCALING = set(RopeParameters.__annotations__) - _UNSCALED
+_STRETCHING = ("yarn", "longrope", "llama3")
 
 
 def config_values(text: bytes | str) -> dict[str, Any]:
@@ -56,13 +57,15 @@ def _override(
     values: Values, config: PreTrainedConfig, overrides: Mapping[str, Any], where: str, also: Iterable[str] = ()
 ) -> None:
     rope = dict(getattr(config, "rope_parameters", None) or {})
+    # Where YaRN lacks the length to stretch from, transformers takes max_position_embeddings, and so the new one.
+    trained = getattr(config, "max_position_embeddings", None) if "max_position_embeddings" in overrides else None
     for key, value in overrides.items():
         if key in _FIXED:
             raise UserError(f"{where}.{key} can't be overridden. {_FIXED[key]}")
         _check_key(key, _known(values, config) | set(also), where)
         if key in _ROPE and rope:
             given = {key: value} if key == "rope_theta" else {"rope_type": "default"} if value is None else value
-            rope = _with_rope(rope, _mapping(given, f"{where}.{key}"), f"{where}.{key}")
+            rope = _with_rope(rope, _mapping(given, f"{where}.{key}"), f"{where}.{key}", trained)
             _write_rope(values, rope)
         elif isinstance(section := getattr(config, key, None), PreTrainedConfig):
             values[key] = values.get(key) or {}
@@ -88,14 +91,14 @@ def _is_by_layer_type(rope: Values) -> bool:
     return "rope_type" not in rope
 
 
-def _with_rope(rope: Values, given: Values, where: str) -> Values:
+def _with_rope(rope: Values, given: Values, where: str, trained: int | None) -> Values:
     """Another `rope_type` drops the old one's scaling. The base frequency, and M-RoPE's sections, stay."""
     if _is_by_layer_type(rope):
         if given.keys() - rope.keys():
             raise UserError(f"{where}: this model has one for each type of layer. Put it under {' or '.join(rope)}.")
         places = {key: f"{where}.{key}" for key in given}
         return rope | {
-            key: _with_rope(rope[key] or {"rope_type": "default"}, _mapping(given[key], at), at)
+            key: _with_rope(rope[key] or {"rope_type": "default"}, _mapping(given[key], at), at, trained)
             for key, at in places.items()
         }
     given = {"rope_type" if key == "type" else key: value for key, value in given.items()}
@@ -113,6 +116,8 @@ def _with_rope(rope: Values, given: Values, where: str) -> Values:
             raise UserError(f"{where}: {key} is {given[key]!r}. Give it a number of at least 1.")
     if kind != rope["rope_type"]:
         rope = {key: value for key, value in rope.items() if key not in _SCALING and key != "type"}
+    if trained and kind in _STRETCHING:
+        rope = {"original_max_position_embeddings": trained} | rope
     return rope | given
 
 
@@ -135,6 +140,8 @@ def warn_of_untrained_positions(config: PreTrainedConfig, max_length: int) -> No
         return
     if rope.get("rope_type") == "yarn":  # files that ask for it often leave max_position_embeddings as it was
         trained = max(trained, int((rope["factor"] or 1) * rope["original_max_position_embeddings"]))
+    if rope.get("rope_type") == "dynamic":  # it begins at max_position_embeddings, so raising that would turn it off
+        trained = int(rope["factor"] * trained)
     if max_length > trained:
         console.warn(
             f"data.max_length is {max_length:,}, and the model was trained for {trained:,} positions.\n"

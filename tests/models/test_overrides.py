@@ -34,6 +34,13 @@ def test_another_scaling_keeps_the_base_frequency_and_the_files_spelling(spellin
     assert (saved["rope_theta"], saved["rope_scaling"], "rope_parameters" in saved) == (5e5, YARN, False)
 
 
+@pytest.mark.parametrize("given", [None, 16384])
+def test_yarn_stretches_from_the_trained_length_and_not_from_the_new_one(given):
+    rope = YARN | ({"original_max_position_embeddings": given} if given else {})
+    config = load_config(source_of("qwen2-vl-7b", {"max_position_embeddings": 131072, "rope_parameters": rope}))
+    assert config.text_config.rope_parameters["original_max_position_embeddings"] == (given or 32768)
+
+
 def test_one_value_of_the_scaling_changes_alone():
     before = load_config(source_of("llama-8b", {})).rope_parameters
     recipe = load_recipe("llama-8b-full", ["model.config.rope_parameters.factor=16", "model.config.rope_theta=1e6"])
@@ -97,6 +104,8 @@ def test_what_would_have_no_effect_is_refused(overrides, says):
         ({}, 32769, True),
         ({"rope_parameters": YARN}, 131072, False),
         ({"rope_parameters": YARN}, 131073, True),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, 65536, False),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, 65537, True),
         ({"max_position_embeddings": 65536, "rope_theta": 4e6}, 65536, False),
     ],
 )
