@@ -36,6 +36,7 @@ class SubclassSupport:
         """For `FSDP2Trainer`'s constructor."""
         self._restore = ExitStack()
         self._others: dict[str, Any] = {}
+        self._prepared: list[torch.nn.Module] = []
 
     @contextmanager
     def constructing(self) -> Iterator[None]:
@@ -48,21 +49,36 @@ class SubclassSupport:
         for name, reason in _REFUSED.items():
             if getattr(args, name, False):
                 raise UserError(f"{type(args).__name__}.{name} can't be used under with_fsdp2. {reason}")
-        frozen = {"quantize": None, "activation_checkpointing": "none", "activation_offload": False, "compile": False}
-        sharding = dataclasses.replace(factory.sharding, **frozen, blocks=None)
+        frozen: dict[str, Any] = {"quantize": None, "activation_checkpointing": "none", "activation_offload": False}
+        sharding = dataclasses.replace(factory.sharding, **frozen, compile=False, blocks=None)
         self._factory = dataclasses.replace(factory, sharding=sharding, peft_config=None, packed=False)
         self._accelerator, self._args = accelerator, args
         if isinstance(feed, CollatedFeed) and factory.layout.data_size > 1:
             accelerator.gather = partial(_gather, accelerator.gather, feed)
-        # Else `prepare_model` would put all of another model on the device, before it can be sharded.
-        self._restore.enter_context(arguments.overridden(accelerator, device_placement=False, native_amp=False))
+        prepare = partial(self._prepare, accelerator.prepare_model)
+        self._restore.enter_context(arguments.overridden(accelerator, prepare_model=prepare))
+
+    def _prepare(self, stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+        """accelerate would put all of another model on the device, and wrap it, before it can be sharded."""
+        if not _is_to_be_sharded(model):
+            return stock(model, *args, **kwargs)
+        self._prepared.append(model)
+        return model
 
     def shard_other_models(self, attributes: Mapping[str, Any]) -> None:
-        """Those that the trainer has as attributes, or in a list. Collective."""
-        for name, value in list(attributes.items()):
-            for number, model in enumerate(value if isinstance(value, list | tuple) else [value]):
-                if isinstance(model, PreTrainedModel | PeftModel) and not _is_sharded(model):
-                    self._shard(f"{name}[{number}]" if model is not value else name, model)
+        """Those that the trainer has as attributes, alone or in a collection, or has had prepared. Collective."""
+        held, self._prepared = list(_held({**attributes, "prepared": self._prepared})), []
+        optimizers = [each for _, each in held if isinstance(each, torch.optim.Optimizer)]
+        trained = {weight for each in optimizers for group in each.param_groups for weight in group["params"]}
+        for name, model in held:
+            if not _is_to_be_sharded(model):
+                continue
+            if not trained.isdisjoint(model.parameters()):
+                raise UserError(
+                    f"with_fsdp2 trains and saves one model, and would freeze {name}, which an optimizer holds.\n"
+                    "Make both parts of one module, or use shard_model() with a loop of your own."
+                )
+            self._shard(name, model)
 
     def _shard(self, name: str, model: Any) -> None:
         sharded = self._factory.build(model.requires_grad_(False), self._args)
@@ -83,8 +99,19 @@ class SubclassSupport:
         return self._others | {f"training.{name}": each for name, each in values.items() if isinstance(each, plain)}
 
 
-def _is_sharded(model: torch.nn.Module) -> bool:
-    return any(isinstance(module, FSDPModule) for module in model.modules())
+def _held(attributes: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in attributes.items():
+        if isinstance(value, list | tuple | dict | torch.nn.ModuleList | torch.nn.ModuleDict):
+            items = value.items() if isinstance(value, dict | torch.nn.ModuleDict) else enumerate(value)
+            kinds = torch.nn.Module, torch.optim.Optimizer
+            yield from ((f"{name}[{key}]", each) for key, each in items if isinstance(each, kinds))
+        else:
+            yield name, value
+
+
+def _is_to_be_sharded(model: Any) -> bool:
+    is_model = isinstance(model, PreTrainedModel | PeftModel)
+    return is_model and not any(isinstance(module, FSDPModule) for module in model.modules())
 
 
 def _gather(stock: Callable[[Any], Any], feed: CollatedFeed, data: Any) -> Any:
