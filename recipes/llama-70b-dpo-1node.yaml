@@ -3,9 +3,7 @@
 # Check it first, with no GPU: hf-fsdp2 plan llama-70b-dpo-1node
 model:
   name: meta-llama/Llama-3.3-70B-Instruct  # gated: accept its licence, then `hf auth login`
-objective:
-  name: dpo
-  beta: 0.1
+objective: dpo  # or simpo, or orpo. objective.beta is 0.1
 data:
   # Or your own: data.train=pairs.jsonl data.eval=0.01
   train: {path: HuggingFaceH4/ultrafeedback_binarized, split: train_prefs}

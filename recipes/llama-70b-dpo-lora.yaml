@@ -6,9 +6,7 @@ model:
 lora:  # on every linear layer of the language model. To train on from an adapter: model.name=ADAPTER lora=null
   r: 16
   lora_alpha: 32
-objective:
-  name: dpo
-  beta: 0.1
+objective: dpo  # or simpo, or orpo. objective.beta is 0.1
 data:
   # Or your own: data.train=pairs.jsonl data.eval=0.01
   train: {path: HuggingFaceH4/ultrafeedback_binarized, split: train_prefs}

@@ -24,6 +24,7 @@ from ..models.overrides import config_values
 from ..models.source import Source
 from ..recipe.marks import Mark, marked
 from ..weights.keys import plain_view
+from ..weights.load import open_adapter
 from ..weights.model_files import CONFIG, read_files
 from ..weights.pretrained import fingerprint, weights_at_hand
 
@@ -90,7 +91,7 @@ def _defaults(config: PreTrainedConfig) -> dict[str, Any]:
 
 
 def flattened(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
@@ -115,6 +116,13 @@ def describe_built(model: nn.Module, source: Source | None) -> dict[str, Any]:
     return in_file | {"the changes to the model's config": _config_changes(model, source)} | _describe_trained(model)
 
 
+def _describe_saved_adapter(source: Source | None) -> dict[str, Any]:
+    """The one that the run starts from. The model's own fingerprint is of the base alone."""
+    if source is None or source.adapter is None:
+        return {}
+    return {"the hash of the adapter in model.name": fingerprint(open_adapter(source.adapter))}
+
+
 def describe_run(
     model: nn.Module, source: Source | None, configs: dict[str, Any], data: dict[str, Any], own: dict[str, Any]
 ) -> Run:
@@ -122,7 +130,10 @@ def describe_run(
     return as_json(
         {
             "model": describe_model(model, source),
-            "fixed": describe_built(model, source) | marked(configs, Mark.FIXED) | data,
+            "fixed": describe_built(model, source)
+            | _describe_saved_adapter(source)
+            | marked(configs, Mark.FIXED)
+            | data,
             "adjustable": _adjustable(configs, own),
             "hints": marked({"data": configs["data"]}, Mark.INDIRECT),
         }

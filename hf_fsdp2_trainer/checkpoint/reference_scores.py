@@ -36,8 +36,8 @@ class ReferenceScores:
         """Take what `other` has and this lacks, if both are from one model."""
         if (other.weights, other.settings) == (self.weights, self.settings):
             for key, theirs in other.tables.items():
-                own = self.tables.get(key, theirs)
-                self.tables[key] = np.where(np.isnan(own), theirs, own)
+                own = self.tables.setdefault(key, theirs)
+                np.copyto(own, theirs, where=np.isnan(own))  # in place, since a loader may hold it
 
     def to_bytes(self) -> bytes:
         np.savez(file := io.BytesIO(), allow_pickle=False, model=[self.weights, self.settings], **self.tables)

@@ -14,12 +14,13 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from ..checkpoint.checkpointer import Checkpointer
 from ..checkpoint.reference_scores import IN_CHECKPOINT, IN_FOLDER, ReferenceScores
-from ..data.batch.loader import Step
+from ..data.batch.loader import Step, Steps
 from ..data.batch.pair_steps import PairSteps
 from ..data.batch.schedule import ListedSchedule, Schedule
 from ..data.cache.store import StoredExamples
 from ..models.generation import evaluating
 from ..models.limits import check_examples
+from ..models.names import adapters_of
 from ..parallel.sharded_model import ShardedModel
 from ..runtime import console, ranks
 from ..runtime.errors import Failure, Stopped, UserError
@@ -42,6 +43,15 @@ Visits = tuple[StoredExamples, Schedule, int]
 
 class PairFeed(PackedFeed):
     _steps_type = PairSteps
+
+    def attach(self, sharded: ShardedModel) -> None:
+        for key in ("velora_config", "monteclora_config"):
+            if any(getattr(config, key, None) for config in adapters_of(sharded.model).values()):
+                raise UserError(
+                    f"lora.{key} acts only in training mode, and pairs are trained in evaluation mode, with no "
+                    "dropout.\nLeave it out. For a saved adapter, merge it first: hf-fsdp2 export ADAPTER OUT --merge"
+                )
+        super().attach(sharded)
 
     def _switch(self, mode: str, optimizer: Any) -> None:
         super()._switch(mode, optimizer)
@@ -104,6 +114,9 @@ class DpoFeed(PairFeed):
     ) -> EvalLoopOutput:
         self._score([(loader.dataset, loader.steps.schedule, len(loader))], in_folder=False)
         return super().evaluate(stock, loader, prefix, done, optimizer, after_batch)
+
+    def _steps(self, examples: StoredExamples, schedule: Schedule, runner: StepRunner | None = None) -> Steps:
+        return PairSteps(**vars(super()._steps(examples, schedule, runner)) | {"reference": self._scores.of(examples)})
 
     def _reference_of(self, examples: StoredExamples, indices: list[int]) -> Tensor:
         return torch.from_numpy(self._scores.of(examples)[indices])

@@ -1,6 +1,6 @@
 """Micro-batches of pairs. A pair is two sequences of the row, and their prompt is computed once."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,17 @@ from .loader import Decoded, MicroBatch, Pairs, Steps, join, shortened
 from .prefixes import share_prefixes
 
 
+@dataclass(frozen=True)
 class PairSteps(Steps):
+    reference: np.ndarray | None = None
+    """DPO's `[pairs, 2]`. Infinite for a pair that could not be decoded, which stays out even if it now can be."""
+
+    def _micro_batch(self, indices: list[int], bad: dict[int, str]) -> MicroBatch:
+        lost = [index for index in indices if self.reference is not None and np.isinf(self.reference[index, 0])]
+        for index in lost:
+            bad[index] = f"{self.examples[index].where}: its images or videos could not be read in the reference pass."
+        return super()._micro_batch([index for index in indices if index not in lost], bad)
+
     def _costs_of(self, indices: np.ndarray) -> list[float]:
         spared = 0 if self.budget is None else self.examples.shared_lengths[indices]
         return (np.array(super()._costs_of(indices)) - spared).tolist()
