@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from peft import LoraConfig
+from transformers import PreTrainedConfig
 
 from ..models.source import Source
 from ..recipe.model_config import ModelConfig
@@ -16,6 +17,11 @@ def for_inference(sharding: ShardingConfig) -> ShardingConfig:
     # Both compute in bf16, and with no updates to make, fp32 shards would only take memory.
     precision = "bf16" if sharding.precision == "mixed" else sharding.precision
     return replace(sharding, precision=precision, activation_checkpointing="none", compile=False)
+
+
+def for_other_model(sharding: ShardingConfig, own: PreTrainedConfig, other: PreTrainedConfig) -> ShardingConfig:
+    """`sharding.blocks` names classes of the run's `own` model, which one of another type does not have."""
+    return sharding if other.model_type == own.model_type else replace(sharding, blocks=None)
 
 
 def blank_adapter(sharding: ShardingConfig, source: Source) -> LoraConfig | None:

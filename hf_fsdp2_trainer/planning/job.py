@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, TrainingArguments
 
 from ..models.build import load_config
 from ..models.source import Source, locate, with_settings
-from ..parallel.inference import blank_adapter, for_inference
+from ..parallel.inference import blank_adapter, for_inference, for_other_model
 from ..recipe.loading import Recipe, bundled
 from ..recipe.model_config import ModelConfig
 
@@ -58,9 +58,10 @@ class Job(Recipe):
         source = _bundled_source(model) or locate(model)
         # A plan is for a GPU, where `auto` is `mixed`.
         precision = "mixed" if self.sharding.precision == "auto" else self.sharding.precision
-        sharding = for_inference(replace(self.sharding, precision=precision))
+        config = load_config(source)
+        sharding = for_inference(replace(for_other_model(self.sharding, self.config, config), precision=precision))
         lora = (blank := blank_adapter(sharding, source)) and {"r": blank.r}
-        return replace(self, model=model, source=source, config=load_config(source), sharding=sharding, lora=lora)
+        return replace(self, model=model, source=source, config=config, sharding=sharding, lora=lora)
 
     def value(self, key: str) -> Any:
         section, name = key.split(".")

@@ -14,7 +14,7 @@ from ..models.build import load_config, load_processor
 from ..models.families import family_of
 from ..models.source import Source, locate
 from ..parallel import parking
-from ..parallel.inference import assemble_for_inference
+from ..parallel.inference import assemble_for_inference, for_other_model
 from ..parallel.sharded_model import ShardedModel
 from ..recipe.model_config import ModelConfig
 from ..recipe.objective_config import ObjectiveConfig
@@ -85,7 +85,8 @@ class ReferenceModel:
     def _assemble(self, policy: ShardedModel) -> ShardedModel:
         set_seed(self._seed)  # for the same new adapters each time
         if self.other is not None:
-            return assemble_for_inference(ModelConfig(self.other.name), self.other, policy.sharding, policy.layout)
+            sharding = for_other_model(policy.sharding, policy.model.config, load_config(self.other))
+            return assemble_for_inference(ModelConfig(self.other.name), self.other, sharding, policy.layout)
         if self._rebuild is None:
             raise UserError(
                 "These pairs have no reference log-probabilities, and the model that was the reference has been "

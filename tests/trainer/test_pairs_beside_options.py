@@ -7,6 +7,7 @@ from peft import LoraConfig
 
 from hf_fsdp2_trainer.data.media import images
 from hf_fsdp2_trainer.data.types import BadRow
+from hf_fsdp2_trainer.planning.job import Job
 from hf_fsdp2_trainer.recipe.loading import load_recipe
 from hf_fsdp2_trainer.runtime.errors import UserError
 from tests import pair_reference, tiny, tiny_vision
@@ -84,6 +85,19 @@ def test_a_run_from_another_adapter_is_another_run(recipe, tmp_path):
             run(recipe, tmp_path / "out", *settings)
 
     run_ranks(0, work)
+
+
+def test_the_models_own_block_classes_are_not_asked_of_another_kind_of_reference(recipe, tmp_path):
+    other = tiny.save_model(tmp_path / "other", "mistral", intermediate_size=48)
+    settings = [f"objective.reference={other}", "sharding.blocks=[LlamaDecoderLayer]", "training.max_steps=1"]
+
+    def work():
+        assert Job.of(load_recipe(recipe, settings)).of_reference().sharding.blocks is None
+        run(recipe, tmp_path / "out", *settings, "data.shuffle=false", "data.eval=null")
+        return pair_reference.step(plain(tmp_path / "base"), plain(other), tiny.byte_tokenizer(), ROWS[:4], **DPO)
+
+    (wanted,) = run_ranks(0, work)
+    assert_close(metrics(tmp_path / "out")[0], wanted)
 
 
 def test_an_adapter_that_acts_only_in_training_mode_is_refused(tmp_path):

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..read.columns import Row, UnskippableRow, listed
+from ..read.columns import FORMATS, Row, UnskippableRow, listed
 from ..read.pair_columns import SIDES, answer_columns, columns_for, unfolded
 from ..read.values import fields_of, is_blank, key_of, shared_length
 from ..types import BadRow
 from .conversation import Conversation
 from .formats import read_row
 
-_ONE_ANSWER = ("completion", "output", "text", "input_ids", "labels", "completion_mask", "assistant_masks")
+_ONE_ANSWER = ("completion", "output", "text", *FORMATS["tokenised"])
 _REPLACED = (*SIDES, "messages", "conversations")
 
 

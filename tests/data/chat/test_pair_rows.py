@@ -183,9 +183,10 @@ def test_a_bad_pair_is_named_and_can_be_skipped(tmp_path, row, said):
     assert len(pairs(file, max_length=64, on_bad_row="skip").train) == 22
 
 
-def test_a_column_for_one_answer_is_refused():
-    with pytest.raises(UserError, match=r"data\.columns\.completion is for supervised"):
-        pairs([FORMS["text"]], columns={"completion": "chosen"})
+@pytest.mark.parametrize("key", ["completion", "attention_mask"])
+def test_a_column_for_one_answer_is_refused(key):
+    with pytest.raises(UserError, match=rf"data\.columns\.{key} is for supervised"):
+        pairs([FORMS["text"] | {"input_ids": [1, 2]}], columns={key: "chosen"})
 
 
 def test_max_length_bounds_the_prompt_with_one_answer():
