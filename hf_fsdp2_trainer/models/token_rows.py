@@ -8,6 +8,7 @@ import torch
 from peft import LoraConfig
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.tuners.tuners_utils import check_target_module_exists
+from peft.utils import TrainableTokensWrapper
 from torch import Tensor, nn
 from torch.nn.functional import embedding, linear
 
@@ -104,8 +105,12 @@ class _RowsAlone(TrainableTokensLayer):
     row_places: Tensor
     """For each token, its place among the trained rows, or -1."""
 
+    @property
+    def is_in_use(self) -> bool:
+        return not (self.disable_adapters or self.merged) and self.active_adapters == [self.rows_adapter]
+
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if self.disable_adapters or self.merged or self.active_adapters != [self.rows_adapter]:
+        if not self.is_in_use:
             return super().forward(x, *args, **kwargs)
         base: Any = self.base_layer
         output, rows = base(x), self.trainable_tokens_delta[self.rows_adapter].to(base.weight.dtype)
@@ -118,6 +123,14 @@ class _RowsAlone(TrainableTokensLayer):
         if (scale := self._get_embed_scale()) is not None:
             own = own * scale.to(own.dtype)
         return torch.where(places[..., None] >= 0, own, output)
+
+
+def split_rows(end: nn.Module) -> tuple[Any, Tensor | None, Tensor | None]:
+    """The layer under an end's trained rows, those rows, and their numbers. Any other end stays as it is."""
+    layer: Any = end.token_adapter if isinstance(end, TrainableTokensWrapper) else None
+    if not (isinstance(layer, _RowsAlone) and layer.is_in_use):
+        return end, None, None
+    return layer.base_layer, layer.trainable_tokens_delta[layer.rows_adapter], layer.row_numbers
 
 
 def compute_rows_alone(model: nn.Module, device: torch.device) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from ..data.types import IGNORE
 from ..models.generation import evaluating
 from ..models.names import unwrap
+from ..models.token_rows import split_rows
 
 CHUNK_TOKENS = 1024
 """Enough rows that adding to the head's gradient, once for each chunk, is a small part of the work."""
@@ -44,26 +45,50 @@ class _Finish:
         return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
 
 
+class _LinearHead(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    trained: Tensor | None
+    """Under LoRA, rows that take the place of the weight's own for the tokens with these `numbers`."""
+    numbers: Any
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = linear(hidden, self.weight, self.bias)
+        if self.trained is not None:
+            bias = None if self.bias is None else self.bias[self.numbers]
+            logits.index_copy_(1, self.numbers, linear(hidden, self.trained, bias))
+        return logits
+
+
 class _HeadGradients:
-    """Those of a linear head's input, weight and bias, summed over the chunks."""
+    """Those of a linear head's input, weight, bias and trained rows, summed over the chunks."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Any, needs: Sequence[bool]) -> None:
-        self.dtype = weight.dtype
+    def __init__(self, hidden: Tensor, head: _LinearHead, needs: Sequence[bool]) -> None:
+        def zeros(tensor: Any, needed: bool) -> Tensor | None:
+            return torch.zeros_like(tensor, dtype=torch.float32) if needed else None
+
+        self.dtype = head.weight.dtype
         self.hidden = torch.empty_like(hidden) if needs[0] else None
-        self.weight = torch.zeros_like(weight, dtype=torch.float32) if needs[1] else None
-        self.bias = torch.zeros_like(bias, dtype=torch.float32) if needs[2] else None
+        self.weight, self.bias, self.trained = map(zeros, head[:3], needs[1:])
 
-    def add(self, rows: slice, grad: Tensor, hidden: Tensor, weight: Tensor) -> None:
-        """`grad` is by the logits of these rows."""
-        if self.hidden is not None:
-            self.hidden[rows] = grad @ weight
-        if self.weight is not None:
-            _add_product(self.weight, grad.T, hidden[rows])
+    def add(self, rows: slice, grad: Tensor, hidden: Tensor, head: _LinearHead) -> None:
+        """`grad` is by the logits of these rows, and is used up."""
         if self.bias is not None:
             self.bias += grad.sum(0, dtype=torch.float32)
+        if head.trained is not None:
+            own = grad.index_select(1, head.numbers)
+            grad.index_fill_(1, head.numbers, 0)
+        if self.hidden is not None:
+            self.hidden[rows] = grad @ head.weight
+            if head.trained is not None:
+                self.hidden[rows].addmm_(own, head.trained)
+        if self.weight is not None:
+            _add_product(self.weight, grad.T, hidden[rows])
+        if self.trained is not None:
+            _add_product(self.trained, own.T, hidden[rows])
 
     def scaled(self, scale: Tensor | float) -> list[Tensor | None]:
-        sums = (self.hidden, self.weight, self.bias)
+        sums = (self.hidden, self.weight, self.bias, self.trained)
         return [None if grad is None else grad.mul_(scale).to(self.dtype) for grad in sums]
 
 
@@ -76,20 +101,21 @@ class _LinearLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        hidden, weight, bias, targets, finish, with_gradients = inputs
-        total = hidden.new_zeros((), dtype=torch.float32)
-        ctx.gradients = _HeadGradients(hidden, weight, bias, [with_gradients and each for each in ctx.needs_input_grad])
+        hidden, *tensors, targets, finish, with_gradients = inputs
+        head, total = _LinearHead(*tensors), hidden.new_zeros((), dtype=torch.float32)
+        ctx.gradients = _HeadGradients(hidden, head, [with_gradients and each for each in ctx.needs_input_grad])
         for rows in _chunks(len(hidden)):
-            losses, grad = _chunk(linear(hidden[rows], weight, bias), targets[rows, None], finish, with_gradients)
+            losses, grad = _chunk(head.logits(hidden[rows]), targets[rows, None], finish, with_gradients)
             total += losses.sum()
-            ctx.gradients.add(rows, grad, hidden, weight)
+            if with_gradients:
+                ctx.gradients.add(rows, grad, hidden, head)
             del grad
         return total
 
     @staticmethod
     def backward(ctx: Any, *scale: Tensor) -> tuple[Any, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return (*gradients.scaled(scale[0]), None, None, None)
+        return (*gradients.scaled(scale[0]), None, None, None, None)
 
 
 class _LinearTokenLosses(torch.autograd.Function):
@@ -97,25 +123,25 @@ class _LinearTokenLosses(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        hidden, weight, bias, targets, ctx.finish, with_gradients = inputs
-        ctx.save_for_backward(hidden, weight, bias, targets)
-        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+        hidden, *tensors, targets, ctx.finish, with_gradients = inputs
+        ctx.save_for_backward(hidden, *tensors, targets)
+        head, losses = _LinearHead(*tensors), hidden.new_empty(len(hidden), dtype=torch.float32)
         for rows in _chunks(len(hidden)):
             keep = with_gradients and rows.stop >= len(hidden)
-            losses[rows], ctx.last = _chunk(linear(hidden[rows], weight, bias), targets[rows, None], ctx.finish, keep)
+            losses[rows], ctx.last = _chunk(head.logits(hidden[rows]), targets[rows, None], ctx.finish, keep)
         return losses
 
     @staticmethod
     def backward(ctx: Any, *scales: Tensor) -> tuple[Any, ...]:
-        hidden, weight, bias, targets = ctx.saved_tensors
-        gradients = _HeadGradients(hidden, weight, bias, ctx.needs_input_grad)
+        hidden, *tensors, targets = ctx.saved_tensors
+        gradients = _HeadGradients(hidden, head := _LinearHead(*tensors), ctx.needs_input_grad)
         for rows in reversed(_chunks(len(hidden))):
             grad, ctx.last = ctx.last, None
             if grad is None:
-                _, grad = _chunk(linear(hidden[rows], weight, bias), targets[rows, None], ctx.finish, True)
-            gradients.add(rows, grad.mul_(scales[0][rows, None]), hidden, weight)
+                _, grad = _chunk(head.logits(hidden[rows]), targets[rows, None], ctx.finish, True)
+            gradients.add(rows, grad.mul_(scales[0][rows, None]), hidden, head)
             del grad
-        return (*gradients.scaled(1), None, None, None)
+        return (*gradients.scaled(1), None, None, None, None)
 
 
 def _chunk(logits: Tensor, targets: Tensor, finish: _Finish, with_gradient: bool) -> tuple[Tensor, Any]:
@@ -191,15 +217,16 @@ class ChunkedHead:
             return self.model(**inputs)
 
     def _of_hidden(self, hidden: Tensor, targets: Tensor, summed: bool) -> Tensor:
-        if type(self.module).forward is not nn.Linear.forward:  # an adapter on the head, for one
+        layer, trained, numbers = split_rows(self.module)
+        if type(layer).forward is not nn.Linear.forward:  # an adapter on the head, for one
             chunks = zip(hidden.split(CHUNK_TOKENS), targets.split(CHUNK_TOKENS), strict=True)
             losses = torch.cat([checkpoint(self._of_any_head, *c, use_reentrant=False) for c in chunks])
             return losses.sum() if summed else losses
         kind = hidden.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self.module.weight.dtype
-        tensors = [t if t is None else t.to(dtype) for t in (hidden, self.module.weight, self.module.bias)]
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else layer.weight.dtype
+        tensors = [t if t is None else t.to(dtype) for t in (hidden, layer.weight, layer.bias, trained)]
         function = _LinearLoss if summed else _LinearTokenLosses
-        return function.apply(*tensors, targets, self.finish, torch.is_grad_enabled())
+        return function.apply(*tensors, numbers, targets, self.finish, torch.is_grad_enabled())
 
     def _of_any_head(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return cross_entropy(self.finish(self.module.forward(hidden)).float(), targets, reduction="none")

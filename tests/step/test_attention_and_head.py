@@ -2,9 +2,12 @@
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from torch.nn.functional import cross_entropy
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
+from hf_fsdp2_trainer.models.token_rows import compute_rows_alone
 from hf_fsdp2_trainer.step import head as loss_module
 from hf_fsdp2_trainer.step.attention import packed_attention
 from hf_fsdp2_trainer.step.head import ChunkedHead, labelled
@@ -85,6 +88,49 @@ def test_the_chunked_loss_is_the_models_own(tmp_path, monkeypatch, family, chang
     torch.testing.assert_close(
         *[(each, torch.autograd.grad(each, [*model.parameters()], weights)) for each in log_probs]
     )
+
+
+@pytest.mark.parametrize(("family", "tied"), [("phi", False), ("llama", True)])
+def test_trained_rows_of_the_head_give_pefts_numbers_for_the_work_of_a_plain_head(tmp_path, monkeypatch, family, tied):
+    monkeypatch.setattr(loss_module, "CHUNK_TOKENS", 7)
+    folder = tiny.save_model(tmp_path, family, tie_word_embeddings=tied)
+    ids = random_examples(20)[0][None]
+    positions, targets = labelled(ids)
+    rows, scales = [int(targets[9]), 257, int(targets[2])], torch.linspace(-1, 1, len(targets))
+
+    def adapted(listed):
+        torch.manual_seed(0)
+        config = LoraConfig(r=2, target_modules=["q_proj"], trainable_token_indices=listed)
+        model = get_peft_model(AutoModelForCausalLM.from_pretrained(folder), config)
+        for name, weight in model.named_parameters():
+            if weight.requires_grad or name.endswith("bias"):
+                torch.nn.init.normal_(weight, std=0.1)
+        return model
+
+    def with_gradients(model, loss):
+        return loss, torch.autograd.grad(loss, [weight for weight in model.parameters() if weight.requires_grad])
+
+    def work():
+        theirs, ours = (adapted(rows if tied else {"lm_head": rows}) for _ in range(2))
+        compute_rows_alone(ours, CPU)
+        head, flops = ChunkedHead(ours), []
+
+        def expected(weights):
+            losses = cross_entropy(theirs(input_ids=ids).logits[0, positions], targets, reduction="none")
+            return with_gradients(theirs, (losses * weights).sum())
+
+        summed = head.cross_entropy({"input_ids": ids}, positions, targets)
+        torch.testing.assert_close(with_gradients(ours, summed), expected(1))
+        each = head.log_probs({"input_ids": ids}, positions, targets)
+        torch.testing.assert_close(with_gradients(ours, -(each * scales).sum()), expected(scales))
+        for one in (head, ChunkedHead(adapted(None))):
+            hidden = torch.ones(len(targets), ours.config.hidden_size, requires_grad=True)
+            with FlopCounterMode(display=False) as counter:
+                one._of_hidden(hidden, targets, True).backward()
+            flops.append(counter.get_total_flops())
+        assert flops[1] <= flops[0] < 1.05 * flops[1]
+
+    run_ranks(0, work)
 
 
 def test_an_ending_that_we_do_not_know_gets_whole_logits(tmp_path):
