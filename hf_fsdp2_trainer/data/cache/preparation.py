@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from ...recipe.data_config import DataConfig
-from ...runtime import console
 from ...runtime.errors import UserError
 from ..read import columns as column_names
 from ..read.row_sources import RowSource, from_python
@@ -18,7 +17,7 @@ from ..read.streamed import StreamedRows, StreamStart, streamed
 from ..types import MediaCodec
 from . import entries
 from .builder import CacheBuilder
-from .source_report import SourceReport
+from .source_report import SourceReport, warn_of_dropped_calls
 from .store import CachedSource, Holdout, StoredExamples
 
 
@@ -43,22 +42,7 @@ class Prepared:
         return sorted({int(number) for report in reports for number in report.with_prefix("stop:")})
 
     def warn_of_dropped_calls(self) -> None:
-        """Such a run looks healthy, and learns no tool call."""
-        if lines := [line for own in self.reports.values() for report in own for line in report.dropped_calls()]:
-            what = "tool calls" if any("tool calls in " in line for line in lines) else "what tool calls depend on"
-            console.say(
-                "\n".join(
-                    [
-                        "=" * 79,
-                        f"WARNING: the chat template drops {what}. The model can't learn what is dropped.",
-                        *(f"  {line}" for line in dict.fromkeys(lines)),
-                        "Set model.chat_template to a Jinja file that writes tools, such as Qwen3's chat template, or",
-                        "start from a model whose own template does. `hf-fsdp2 inspect` shows what is learned.",
-                        "=" * 79,
-                    ]
-                ),
-                style="bold red",
-            )
+        warn_of_dropped_calls(report for own in self.reports.values() for report in own)
 
     def check_lengths(self, config: DataConfig) -> None:
         """Training takes no example that is longer than a forward pass."""

@@ -1,11 +1,12 @@
 """What preparation found, in words."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from ...recipe.data_config import DataConfig
+from ...runtime import console
 from ...runtime.errors import UserError
 from ..read.values import count
 from . import entries
@@ -102,3 +103,22 @@ class SourceReport:
         if self.tally.bad > LISTED:
             lines.append(f"  and {self.tally.bad - LISTED:,} more; `hf-fsdp2 inspect` lists them all.")
         return lines
+
+
+def warn_of_dropped_calls(reports: Iterable[SourceReport]) -> None:
+    """Such a run looks healthy, and learns no tool call."""
+    if lines := [line for report in reports for line in report.dropped_calls()]:
+        what = "tool calls" if any("tool calls in " in line for line in lines) else "what tool calls depend on"
+        console.say(
+            "\n".join(
+                [
+                    "=" * 79,
+                    f"WARNING: the chat template drops {what}. The model can't learn what is dropped.",
+                    *(f"  {line}" for line in dict.fromkeys(lines)),
+                    "Set model.chat_template to a Jinja file that writes tools, such as Qwen3's chat template, or",
+                    "start from a model whose own template does. `hf-fsdp2 inspect` shows what is learned.",
+                    "=" * 79,
+                ]
+            ),
+            style="bold red",
+        )

@@ -9,7 +9,7 @@ from ...runtime import console
 from ...runtime.errors import Failure, UserError
 from ..cache.bad_rows import ADVICE, MOST_BAD, too_many_bad
 from ..cache.entries import Tally
-from ..cache.source_report import SourceReport
+from ..cache.source_report import SourceReport, warn_of_dropped_calls
 from ..read.row_sources import Origin
 from ..read.streamed import Place
 from .buffer import Cursor
@@ -64,6 +64,8 @@ class RowQueue:
         self._current: EncodedRow | None = None
         self._told = set(first.tally.facts)
         self._without_labels = 0
+        self.late = replace(first, tally=Tally())
+        """What the template has left out of the rows so far, but of none of the first rows."""
 
     @property
     def has_ended(self) -> bool:
@@ -112,6 +114,7 @@ class RowQueue:
         rows, bad = self.position.rows + 1, self.position.bad + len(row.batch.bad)
         for fault in row.batch.bad:
             leave_out(f"{self._origin.places[fault.file]} {fault.position}: {fault.problem}", bad, rows, self._config)
+        self._count_left_out(row.batch.tally)
         self._tell(row.batch.tally)
         self._without_labels = 0 if len(row) else self._without_labels + 1
         if self._without_labels == _MOST_WITHOUT_LABELS:
@@ -121,10 +124,20 @@ class RowQueue:
             )
         self.position = SourcePosition(row.cursor, row.digest, 0, rows, bad)
 
+    def _count_left_out(self, tally: Tally) -> None:
+        late, told = self.late.tally, len(self.late.tally.facts)
+        late.rows += 1
+        for fact in tally.facts:
+            if fact.startswith("left out:") and not self._first.tally.facts[fact]:
+                late.facts[fact] += 1
+                late.first.setdefault(fact, tally.first[fact])
+        if len(late.facts) > told:
+            warn_of_dropped_calls([self.late])
+
     def _tell(self, tally: Tally) -> None:
         """What the first rows did not show, once."""
         if len(self._told) < _MOST_FACTS and (new := tally.facts.keys() - self._told):
             self._told |= new
             report = replace(self._first, tally=replace(tally, facts=collections.Counter(new)))
             for note in report.notes(self._config):
-                console.warn(f"{note} Later rows like it are not counted.")
+                console.warn(f"{note} Later rows like it are not listed.")

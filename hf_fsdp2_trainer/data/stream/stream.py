@@ -11,6 +11,7 @@ from ...recipe.data_config import DataConfig
 from ...runtime import ranks
 from ...runtime.errors import UserError
 from ..cache.preparation import Prepared
+from ..cache.source_report import warn_of_dropped_calls
 from ..cache.store import StoredExamples
 from ..read.shares import Shares
 from ..read.streamed import FIRST_ROWS
@@ -120,6 +121,7 @@ class Stream:
         for buffer in self._buffers:
             buffer.close()
         self._tokeniser.close()
+        warn_of_dropped_calls(queue.late for queue in self._queues)  # again, now with their count
 
     def _take(self, queue: RowQueue, wanted: int) -> list[HeldExamples]:
         parts = queue.take(wanted)

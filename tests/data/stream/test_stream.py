@@ -16,7 +16,7 @@ from hf_fsdp2_trainer.recipe.data_config import DataConfig
 from hf_fsdp2_trainer.runtime import activity
 from hf_fsdp2_trainer.runtime.errors import Failure, UserError
 from tests.data.stream.streams import Read, assert_resumes, numbered, parquet
-from tests.data.support import prepare, tokens_of
+from tests.data.support import assistant, call, prepare, tokens_of, user
 from tests.tiny import write_jsonl
 
 
@@ -219,6 +219,14 @@ def test_what_only_later_rows_show_is_told_once(capsys):
     rows = [*numbered(range(10)), *[{"prompt": "Q", "completion": "A" * 100}] * 3]
     Read(rows=rows, shuffle=False, max_length=60)
     assert capsys.readouterr().err.count("data.max_length=60 cuts 1 row (first: index 10) short") == 1
+
+
+def test_tool_calls_that_are_dropped_after_the_first_rows_get_the_warning_and_a_count(capsys):
+    calling = {"messages": [user("Rome?"), assistant("I'll look.", tool_calls=[call({"city": "Rome"})])]}
+    Read(rows=[*numbered(range(10)), *[calling] * 3], shuffle=False)
+    said = capsys.readouterr().err
+    assert said.count("WARNING: the chat template drops tool calls") == 2
+    assert "tool calls in 3 rows (first: index 10) of 13" in said and said.rstrip().endswith("=====")
 
 
 @pytest.mark.parametrize(("settings", "steps"), [({"shuffle": False}, 3), ({"shuffle_buffer": 20}, 2)])
