@@ -48,9 +48,16 @@ def settings(runs: Sequence[LoggedRun]) -> Rows:
     keys = [key for key in dict.fromkeys(key for own in known for key in own) if not key.startswith(_NOT_SETTINGS)]
     if len(runs) == 1:
         keys = [key for key in keys if key in _MAIN_SETTINGS and known[0][key]]
-    else:  # A section that one run lacks has many keys that are off in the other.
-        keys = [key for key in keys if any((own.get(key) or None) != (known[0].get(key) or None) for own in known)]
+    else:
+        keys = [key for key in keys if any(_differs(key, own, known[0]) for own in known)]
     return {key: [_as_text(own.get(key)) for own in each] for key in keys}
+
+
+def _differs(key: str, one: dict[str, Any], other: dict[str, Any]) -> bool:
+    """A section that one run lacks has many keys that are off in the other. An override that is off still counts."""
+    if (key in one and key in other) or key.startswith("model.config."):
+        return one.get(key) != other.get(key)
+    return bool(one.get(key) or other.get(key))
 
 
 def _settings_of(run: LoggedRun, *, by_recipe: bool) -> dict[str, Any]:

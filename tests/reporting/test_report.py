@@ -91,6 +91,17 @@ def test_two_runs_on_one_page_with_no_torch_and_no_network(tmp_path):
     assert tables.settings(read_runs([first, second])) == {"training.learning_rate": ["0.0001", "0.0003"]}
 
 
+def test_a_setting_that_is_zero_or_off_differs_from_none(tmp_path):
+    for name, seed, config in (("a", None, {}), ("b", 0, {"tie_word_embeddings": False})):
+        write_run(tmp_path / name)
+        recipe = {"model": {"config": config}, "training": {"data_seed": seed}}
+        (tmp_path / name / "recipe.yaml").write_text(json.dumps(recipe))
+    assert tables.settings(read_runs([str(tmp_path / "a"), str(tmp_path / "b")])) == {
+        "training.data_seed": ["–", "0"],
+        "model.config.tie_word_embeddings": ["–", "false"],
+    }
+
+
 def test_users_text_stays_text(tmp_path):
     folder = tmp_path / "<b>$\\x{$"
     folder.mkdir()
