@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..recipe.constraints import Count, Positive
+from ..recipe.constraints import Count, CountOrZero, Positive
 from ..recipe.other_trainers import EXPLAINED
 from . import common
 from .axolotl_datasets import source_of
@@ -24,6 +24,7 @@ _CANNOT = {
     "added_tokens_overrides": "Renaming tokens",
     "reinit_weights": "Training from random weights",
 }
+_ONE_GPU = "For the batch, so many GPUs count as one."
 _REASONS = {
     **dict.fromkeys(("model_type", "tokenizer_type", "processor_type"), "The model's files say which class it is."),
     **dict.fromkeys(("wandb_entity", "wandb_mode", "wandb_watch", "wandb_log_model"), "Set W&B's own variable."),
@@ -31,11 +32,12 @@ _REASONS = {
     "chat_template": "The model's own chat template is used. A base model needs a Jinja file in model.chat_template.",
     "plugins": "Plugins do not run here. The loss is chunked already; for fused kernels, use sharding.compile.",
     "load_in_8bit": "The base model is not quantised. For 4 bits, set sharding.quantize: nf4.",
-    "tensor_parallel_size": "It does not change the numbers. `hf-fsdp2 plan --fit` finds a layout that fits.",
+    "tensor_parallel_size": f"{_ONE_GPU} `hf-fsdp2 plan --fit` finds a layout that fits.",
     "save_safetensors": "Weights are always saved as safetensors.",
     "evals_per_epoch": "There is nothing to evaluate on.",
     "strict": "An unknown key in a recipe is always an error.",
 }
+_ENDS = ("embed_tokens", "lm_head")
 _TRACKERS = {"use_tensorboard": "tensorboard", "use_mlflow": "mlflow", "use_comet": "comet_ml", "use_wandb": "wandb"}
 
 
@@ -129,8 +131,12 @@ def _adapter(keys: PeerKeys) -> None:
             keys.refuse("peft_init_lora_weights", "It reads whole base weights, which no rank holds. Remove the key.")
         keys.move("peft_init_lora_weights", bool | str, to="lora.init_lora_weights")
         if keys.is_on("lora_target_linear"):
-            for key in ("lora_target_linear", "lora_target_modules"):
-                keys.drop(key, "All linear layers of the language model are the default.")
+            keys.drop("lora_target_linear", "All linear layers of the language model are the default.")
+            if ends := [name for name in keys.names("lora_target_modules") if name.endswith(_ENDS)]:
+                lost = " or ".join(ends)
+                keys.change("lora_target_modules", f"There is no adapter on {lost}. To train it, use modules_to_save.")
+            else:
+                keys.drop("lora_target_modules", "All linear layers of the language model are the default.")
 
 
 def _preference(keys: PeerKeys, method: str) -> None:
@@ -178,7 +184,7 @@ def _intervals(keys: PeerKeys) -> None:
     draft.set("training.save_strategy", "epoch")
     for kind in ("save", "eval")[: 2 if draft.get("data.eval") else 1]:
         key = f"{kind}s_per_epoch"
-        if (times := keys.take(key, Count, 1)) > 1:
+        if (times := keys.take(key, CountOrZero, 1)) > 1:
             draft.set(f"training.{kind}_steps", min(1 / (times * draft.get("training.num_train_epochs")), 0.999))
         keys.became(key, f"training.{kind}_{'steps' if times > 1 else 'strategy'}")
         keys.move(f"{kind}_steps", Count | float, to=f"training.{kind}_steps")
@@ -198,7 +204,13 @@ def _memory(keys: PeerKeys) -> None:
         keys.draft.set("sharding.activation_offload", True)
     keys.became("activation_offloading", "sharding.activation_offload")
     for key in ("sequence_parallel_degree", "context_parallel_size"):
-        keys.move(key, Count, to="sharding.context_parallel")
+        if keys.move(key, Count, to="sharding.context_parallel") not in (None, 1):
+            keys.change(key, _ONE_GPU)
+    if keys.take("torch_compile", bool | str) is True:
+        keys.draft.set("sharding.compile", True)
+        keys.became("torch_compile", "sharding.compile")
+    else:
+        keys.drop("torch_compile", "Nothing is compiled unless sharding.compile is set.")
 
 
 def _outputs(keys: PeerKeys) -> None:

@@ -45,9 +45,10 @@ def translate(keys: PeerKeys) -> None:
     common.model_name(keys, "model_name_or_path")
     _data(keys, stage)
     _vision(keys)
+    base = keys.draft.get("model.name")
     _method(keys)
     if stage == "dpo":
-        _preference(keys)
+        _preference(keys, base)
     else:
         keys.drop("stage", "Each row's format says whether it is a chat or plain text.")
     _training(keys)
@@ -151,7 +152,7 @@ def _method(keys: PeerKeys) -> None:
             keys.became(key, "model.add_tokens")
 
 
-def _preference(keys: PeerKeys) -> None:
+def _preference(keys: PeerKeys, base: str) -> None:
     loss = keys.take("pref_loss", Literal["sigmoid", "hinge", "ipo", "orpo", "simpo"], "sigmoid")
     name = loss if loss in ("orpo", "simpo") else "dpo"
     keys.draft.set("objective.name", name)
@@ -166,6 +167,12 @@ def _preference(keys: PeerKeys) -> None:
         keys.draft.set("objective.loss", loss)
         if reference := keys.move("ref_model", str, to="objective.reference"):
             keys.draft.set("objective.reference", keys.draft.find(reference) or reference)
+        elif keys.draft.get("model.name") != base:
+            keys.draft.set("objective.reference", base)
+            keys.change(
+                "adapter_name_or_path",
+                "As in LLaMA-Factory, objective.reference is the base model. Without it, it would have this adapter.",
+            )
 
 
 def _training(keys: PeerKeys) -> None:

@@ -22,6 +22,7 @@ from .draft import Draft, PeerKeys
 _TRANSLATORS = {"LLaMA-Factory": llama_factory.translate, "Axolotl": axolotl.translate}
 _ORDER = ("model", "lora", "objective", "data", "sharding", "training", "early_stopping")
 _WIDTH = 118
+_SWITCHES = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
 
 
 def recipe_text(name: str) -> str:
@@ -29,13 +30,20 @@ def recipe_text(name: str) -> str:
     if not os.path.isfile(path):
         raise UserError(f"There is no file {name}. Name a LLaMA-Factory or Axolotl config.")
     values = yaml_file.parse(path)
-    values = {str(key).strip().lower(): value for key, value in values.items()} if isinstance(values, dict) else {}
+    values = dict(map(_as_peers_read, values.items())) if isinstance(values, dict) else {}
     peer = _peer_of(path, values)
     draft = Draft(path)
     _TRANSLATORS[peer](PeerKeys(draft, values))
     recipe = {section: draft.recipe[section] for section in _ORDER if section in draft.recipe}
     _check(recipe, path)
     return _comments(draft, peer) + _as_yaml(recipe)
+
+
+def _as_peers_read(item: tuple[Any, Any]) -> tuple[str, Any]:
+    """They read YAML 1.1, in which `no` and `off` are false. Only a strategy is really called "no"."""
+    key, value = str(item[0]).strip().lower(), item[1]
+    is_word = isinstance(value, str) and not key.endswith("strategy")
+    return key, _SWITCHES.get(value.lower(), value) if is_word else value
 
 
 def _peer_of(path: Path, values: dict[str, Any]) -> str:

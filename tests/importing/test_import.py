@@ -184,6 +184,19 @@ def test_axolotls_values_and_defaults(project):
             "data",
             {"streaming": True, "shuffle_buffer": 50, "eval": None},
         ),
+        (
+            "axolotl/full.yaml",
+            {"gradient_checkpointing": "no", "activation_offloading": "off", "torch_compile": "auto", "gptq": "No"},
+            "sharding",
+            {"activation_checkpointing": "none", "activation_offload": None, "compile": None},
+        ),
+        ("axolotl/full.yaml", {"torch_compile": "yes"}, "sharding", {"compile": True}),
+        (
+            "axolotl/full.yaml",
+            {"save_strategy": "no", "evals_per_epoch": 0},
+            "training",
+            {"save_strategy": "no", "eval_steps": None},
+        ),
         ("axolotl/qlora.yaml", {"batch_size": 16}, "data", {"batch_size": 16}),
         (
             "axolotl/qlora.yaml",
@@ -204,6 +217,23 @@ def test_axolotls_values_and_defaults(project):
 def test_other_keys(project, tmp_path, config, changes, section, expected):
     ours = parsed(recipe_text(variant(config, tmp_path, **changes)))[section]
     assert {key: ours.get(key) for key in expected} == expected
+
+
+def test_dpo_on_an_adapter_keeps_llama_factorys_reference(project, tmp_path):
+    ours = parsed(recipe_text(variant("llama_factory/dpo.yaml", tmp_path, adapter_name_or_path="someone/adapter")))
+    assert (ours["model"]["name"], ours["objective"]["reference"]) == ("someone/adapter", f"{project}/models/text")
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"lora_target_modules": ["q_proj", "lm_head"]}, "There is no adapter on lm_head"),
+        ({"context_parallel_size": 2}, "context_parallel_size: For the batch, so many GPUs count as one."),
+        ({"tensor_parallel_size": 2}, "tensor_parallel_size: For the batch, so many GPUs count as one."),
+    ],
+)
+def test_what_would_train_otherwise_is_said(project, tmp_path, changes, said):
+    assert said in recipe_text(variant("axolotl/qlora.yaml", tmp_path, **changes))
 
 
 def test_an_interleaved_mix_gets_weights(project, tmp_path):
