@@ -34,7 +34,6 @@ from .writer import CheckpointWriter, own_pieces
 
 # A callback may decide these on one rank alone, by the clock or because only rank 0 runs it.
 _DECISIONS = ("should_training_stop", "should_epoch_stop", "should_evaluate", "should_log", "should_save")
-_BEST = ("training.metric_for_best_model", "training.greater_is_better")
 
 
 class Checkpointer:
@@ -147,9 +146,7 @@ class Checkpointer:
 
     def _resume(self, checkpoint: Checkpoint, state: TrainerState) -> dict[str, Any]:
         state.compute_steps(self._args, state.max_steps)  # else the checkpoint's intervals would win
-        if any(checkpoint.run["adjustable"].get(key) not in (None, self._run["adjustable"].get(key)) for key in _BEST):
-            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
-        elif checkpoint.state["best"] is not None:
+        if checkpoint.state["best"] is not None:
             best = checkpoint.folder.with_name(checkpoint.state["best"])
             state.best_model_checkpoint = str(best) if ranks.on_main(best.is_dir) else None
         say(f"Resuming from {checkpoint.folder}, after step {checkpoint.step} of {state.max_steps}.")

@@ -46,7 +46,7 @@ def checked_arguments(recipe: Recipe) -> TrainingArguments:
     """What depends on the machine is left to training, which may run on another."""
     args = recipe.arguments_as(_DevicelessArguments, recipe.training_values() | {"tf32": None})
     arguments.check(args, packed=True)
-    check_early_stopping(recipe.early_stopping, args)
+    check_early_stopping(recipe.early_stopping, args, recipe.data)
     optim.check(args, stochastic=recipe.sharding.precision == "bf16")
     return args
 

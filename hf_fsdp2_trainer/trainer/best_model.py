@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ..recipe.data_config import DataConfig
 from ..recipe.early_stopping_config import EarlyStoppingConfig
 from ..runtime import console
 from ..runtime.errors import UserError
@@ -16,7 +17,9 @@ def best_metric_key(args: TrainingArguments) -> str | None:
     return name and f"eval_{name.removeprefix('eval_')}"
 
 
-def check_early_stopping(settings: Mapping[str, Any] | None, args: TrainingArguments) -> EarlyStoppingConfig | None:
+def check_early_stopping(
+    settings: Mapping[str, Any] | None, args: TrainingArguments, data: DataConfig | None
+) -> EarlyStoppingConfig | None:
     if settings is None:
         return None
     if args.eval_strategy == "no":
@@ -25,6 +28,12 @@ def check_early_stopping(settings: Mapping[str, Any] | None, args: TrainingArgum
         )
     if args.metric_for_best_model is None:
         raise UserError("early_stopping needs a metric. Set training.metric_for_best_model, such as loss.")
+    streams = data is not None and data.streaming
+    if args.eval_strategy == "epoch" and (streams or (args.max_steps <= 0 and args.num_train_epochs <= 1)):
+        console.warn(
+            f"early_stopping can't act: {'a stream' if streams else 'a run of one epoch'} is evaluated only at its "
+            "end. Set training.eval_steps, with eval_strategy=steps."
+        )
     return EarlyStoppingConfig(**settings)
 
 
@@ -34,14 +43,16 @@ class BestModel(TrainerCallback):
     The stock `EarlyStoppingCallback` would get its old patience back, and warns at each set that lacks its metric.
     """
 
-    def __init__(self, args: TrainingArguments, stopping: Mapping[str, Any] | None) -> None:
-        self.stopping = check_early_stopping(stopping, args)
+    def __init__(self, args: TrainingArguments, stopping: Mapping[str, Any] | None, data: DataConfig | None) -> None:
+        self.stopping = check_early_stopping(stopping, args, data)
         self.begin(args, lambda _: None)
 
     def begin(self, args: TrainingArguments, measured_on: Callable[[str | None], str | None]) -> None:
         """`measured_on` changes whenever the metric's values can't be compared with earlier ones."""
         self._key, self._sign = best_metric_key(args), 1 if args.greater_is_better else -1
         self._measure, self._since = [self._key, self._sign, measured_on(self._key)], 0
+        self._has_ended = False
+        """An evaluation that a script asks for after the run decides nothing."""
 
     def carried(self) -> dict[str, Any]:
         """For a checkpoint."""
@@ -81,13 +92,14 @@ class BestModel(TrainerCallback):
         return True
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        if self.stopping is None or self._key not in kwargs["metrics"] or not state.global_step:
+        if self.stopping is None or self._has_ended or self._key not in kwargs["metrics"] or not state.global_step:
             return
         if args.load_best_model_at_end and self._progress(state)[1] == state.global_step:
             control.should_save = True  # also between the run's own saves
         control.should_training_stop = control.should_training_stop or self.should_stop(state)
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._has_ended = True
         if self.stopping is not None:
             is_best = args.load_best_model_at_end and state.best_model_checkpoint is not None
             step = state.best_global_step if is_best else state.global_step

@@ -119,7 +119,7 @@ class FSDP2Trainer(transformers.Trainer):
         sharding, stock_compute = arguments.sharding_for(args, sharding, packed=packed)
         own = own_optimizer or optimizer_cls_and_kwargs is not None
         optimizer_setup.check_optimizer(args, stochastic=sharding.precision == "bf16", own=own)
-        self.__best = BestModel(args, early_stopping)
+        self.__best = BestModel(args, early_stopping, data)
         if (model is None) == (model_init is None):
             raise UserError("Pass either model or model_init.")
         if packed:
@@ -261,8 +261,9 @@ class FSDP2Trainer(transformers.Trainer):
         return True
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        if self.__data is not None and kwargs.get("metric_key_prefix", "").endswith("_"):  # the set with an empty tag
-            kwargs["metric_key_prefix"] = kwargs["metric_key_prefix"].removesuffix("_")
+        is_tagged = isinstance(tag := kwargs.get("eval_dataset"), str) and bool(tag)
+        if self.__data is not None and not is_tagged and kwargs.get("metric_key_prefix", "").endswith("_"):
+            kwargs["metric_key_prefix"] = kwargs["metric_key_prefix"].removesuffix("_")  # the set with an empty tag
         with self.__running(everyone="evaluate()"):
             return super().evaluate(*args, **kwargs)
 

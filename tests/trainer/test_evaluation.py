@@ -152,6 +152,33 @@ def test_early_stopping_gives_the_best_model_also_across_resumes(recipe, capfd):
     assert not any(word in said.lower() for word in ("warning", "disabled", "ignoring"))
 
 
+def test_an_evaluation_after_the_run_stops_nothing_and_a_tag_may_end_in_an_underscore(recipe, capfd):
+    sets = "data.eval=[eval.jsonl, {path: sums.jsonl, tag: sums}, {path: talks.jsonl, tag: sums_}]"
+    asked = ["training.metric_for_best_model=sums_loss", "training.eval_steps=1", "early_stopping.patience=1"]
+
+    def work():
+        script(trainer := make(recipe, recipe.parent / "out", sets, *asked), [0, 1.0, 2.0])
+        trainer.run_to_end()
+        return {key for key in trainer.evaluate() if key.endswith("loss")}
+
+    assert run_ranks(0, work) == [{"eval_loss", "eval_sums_loss", "eval_sums__loss"}]
+    assert capfd.readouterr().err.count("Stopping early") == 1
+
+
+def test_early_stopping_with_one_evaluation_is_warned_of(recipe, capfd):
+    stream = ["data.streaming=true", "training.max_steps=2"]
+    cases = [stream, ["training.num_train_epochs=1"], [*stream, "training.eval_steps=1"], []]
+
+    def work():
+        for overrides in cases:
+            print("<case>", file=sys.stderr)
+            assert cli.run(["prepare", str(recipe), "early_stopping={}", *overrides]) == 0
+
+    run_ranks(0, work)
+    said = capfd.readouterr().err.split("<case>")[1:]
+    assert [each.count("early_stopping can't act") for each in said] == [1, 1, 0, 0]
+
+
 def test_two_ranks_stop_together_on_a_metric_that_should_rise(recipe):
     asked = ["data.metrics=[exact_match]", "data.eval_generations=1", "training.metric_for_best_model=exact_match"]
     run_ranks(
