@@ -14,6 +14,10 @@ import pytest
 import torch
 from hypothesis import settings
 
+# Autograd starts a thread for each device at its first backward pass, and a process with one can't fork ranks. Fake
+# tensors, which `inspect` and `prepare` use, make it believe in a device. So the first pass is here.
+torch.zeros((), requires_grad=True).backward()
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

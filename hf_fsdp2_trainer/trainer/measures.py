@@ -27,7 +27,7 @@ class Measures:
 
     def _rehearse(self) -> dict[str, str]:
         config = self._config
-        found: dict[str, float] = {}
+        found: dict[str, str] = {}
         for tag, examples in self._sets.items():
             own = dict.fromkeys(("loss", *_OF_PAIRS * examples.are_pairs), examples.fingerprint)
             if prompts := examples.first_prompts(config.eval_generations):

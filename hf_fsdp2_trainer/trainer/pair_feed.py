@@ -116,7 +116,9 @@ class DpoFeed(PairFeed):
         return super().evaluate(stock, loader, prefix, done, optimizer, after_batch)
 
     def _steps(self, examples: StoredExamples, schedule: Schedule, runner: StepRunner | None = None) -> Steps:
-        return PairSteps(**vars(super()._steps(examples, schedule, runner)) | {"reference": self._scores.of(examples)})
+        steps = super()._steps(examples, schedule, runner)
+        assert isinstance(steps, PairSteps)
+        return replace(steps, reference=self._scores.of(examples))
 
     def _reference_of(self, examples: StoredExamples, indices: list[int]) -> Tensor:
         return torch.from_numpy(self._scores.of(examples)[indices])
