@@ -1,5 +1,6 @@
 """A signal before the first step exits 75, so that Slurm runs the job again."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -39,6 +40,12 @@ def is_importing_torch(process):
     return "libtorch" in Path(f"/proc/{process.pid}/maps").read_text()
 
 
+def first_rank(job):
+    """Between fork and exec, a child is still a copy of the launcher."""
+    with contextlib.suppress(psutil.Error):
+        return next((each for each in psutil.Process(job.pid).children() if cli.__name__ in each.cmdline()), None)
+
+
 def ended(job):
     try:
         return job.communicate(timeout=60)[0], job.returncode
@@ -57,7 +64,7 @@ def test_during_the_imports(recipe, number):
 @pytest.mark.parametrize("to", ["the launcher, as its first rank starts", "one rank"])
 def test_under_nproc(recipe, to):
     job = subprocess.Popen([*TRAIN, recipe, "--nproc=2"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    rank = wait_until(psutil.Process(job.pid).children)[0]
+    rank = wait_until(lambda: first_rank(job))
     if to == "one rank":
         wait_until(lambda: is_importing_torch(rank))
     (rank if to == "one rank" else job).send_signal(signal.SIGUSR1)
