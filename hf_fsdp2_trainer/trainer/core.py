@@ -149,7 +149,6 @@ class FSDP2Trainer(transformers.Trainer):
         rank_check.compare_files(named.name, source)
         processing_class = self.__factory.processor(model, source, processing_class)
         self.__feed: Feed = CollatedFeed(self.__meter)
-        self.__data = data
         if data is not None:
             rank_check.compare_rows(train_dataset=train_dataset, eval_dataset=eval_dataset)
             data = data.for_group(sharding.context_parallel, objective.sequences)
@@ -262,13 +261,14 @@ class FSDP2Trainer(transformers.Trainer):
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         is_tagged = isinstance(tag := kwargs.get("eval_dataset"), str) and bool(tag)
-        if self.__data is not None and not is_tagged and kwargs.get("metric_key_prefix", "").endswith("_"):
+        packed = self.__configs["data"] is not None
+        if packed and not is_tagged and kwargs.get("metric_key_prefix", "").endswith("_"):
             kwargs["metric_key_prefix"] = kwargs["metric_key_prefix"].removesuffix("_")  # the set with an empty tag
         with self.__running(everyone="evaluate()"):
             return super().evaluate(*args, **kwargs)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        if self.__data is not None:
+        if self.__configs["data"] is not None:
             raise UserError(
                 "predict() returns logits, which are never whole with `data`.\n"
                 "Use evaluate() for the loss, and `hf-fsdp2 evaluate` or model.generate() for answers."
@@ -593,9 +593,8 @@ class FSDP2Trainer(transformers.Trainer):
 
     def __out_of_memory(self, error: BaseException) -> str:
         held = {"model": self.model, "optimizer": self.__plain_optimizer}
-        return oom.explain(
-            error, self.__sharded.sharding, self.__data, **held, sequences=self.__configs["objective"].sequences
-        )
+        data, sequences = self.__configs["data"], self.__configs["objective"].sequences
+        return oom.explain(error, self.__sharded.sharding, data, **held, sequences=sequences)
 
     @contextmanager
     def __running(self, everyone: str | None = None) -> Iterator[None]:

@@ -21,6 +21,7 @@ from ..parallel.sharded_model import ShardedModel
 from ..recipe.model_config import ModelConfig
 from ..recipe.sharding_config import ShardingConfig
 from ..runtime.errors import UserError
+from .arguments import model_section
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,9 @@ class ModelFactory:
 
     def find(self, model: Any, args: TrainingArguments) -> tuple[Any, Source | None]:
         """A name becomes a `ModelConfig`, and its small files are fetched."""
-        if isinstance(model, str | os.PathLike):
-            model = ModelConfig(os.fspath(model))
-        if not isinstance(model, ModelConfig):
+        if not isinstance(model, str | os.PathLike | ModelConfig):
             return model, None
+        model = model_section(model)
         if model.chat_template and not self.packed:
             raise UserError("model.chat_template is for raw rows. Pass data=DataConfig(), or leave it out.")
         return model, locate(at_runs_revision(model, args))

@@ -20,7 +20,6 @@ from ..models.names import unwrap
 from ..models.source import Source
 from ..parallel.sharded_model import ShardedModel
 from ..recipe.marks import Mark, marked
-from ..runtime import ranks
 from ..runtime.agreement import Content, require_same
 from ..weights.model_files import CONFIG
 from ..weights.pretrained import complete_files, open_file
@@ -104,8 +103,12 @@ def compare_built(sharded: ShardedModel, *, files: bool) -> None:
 
 def compare_runs(describe: Callable[[], identity.Run]) -> None:
     """At the start of training, with whatever a script has changed since it built the trainer."""
-    run = ranks.together(describe) if ranks.world_size() > 1 else {}
-    require_same(lambda: identity.flattened(run["fixed"] | run["adjustable"]), f"Change all ranks alike. {_SAME_ROWS}")
+
+    def facts() -> dict[str, Any]:
+        run = describe()
+        return identity.flattened(run["fixed"] | run["adjustable"])
+
+    require_same(facts, f"Change all ranks alike. {_SAME_ROWS}")
 
 
 def compare_files(name: str, source: Source | None) -> None:

@@ -127,7 +127,7 @@ def test_scores_of_other_weights_or_a_damaged_file_are_not_used(recipe, tmp_path
                 (tmp_path / "_reference.npz").write_bytes((tmp_path / "_reference.npz").read_bytes()[:200])
             own = type(model).from_pretrained(recipe.parent / "base")
             own.load_state_dict(model.state_dict())
-            trainer = FSDP2Trainer(own, loaded.args, data=part(loaded, "data"), objective="dpo")
+            trainer = FSDP2Trainer(own, loaded.args, data=part(loaded, "configs")["data"], objective="dpo")
             trainer.train()
             assert trainer.state.log_history[0]["rewards/margins"] == 0
         return sizes
