@@ -11,9 +11,10 @@ import torch
 import transformers
 from peft import PeftConfig, get_peft_model
 
-from ..models.build import BASE_CONFIG, refuse_quantised
+from ..models.build import BASE_CONFIG
 from ..models.names import peft_name, plain_name
 from ..models.overrides import config_values
+from ..models.quantisation import drop_quantisation
 from ..models.source import Source, locate, source_at_hand
 from ..models.vocabulary import Vocabulary, rows_of
 from ..recipe.model_config import ModelConfig
@@ -152,6 +153,7 @@ def _empty_model(text: bytes | None, auto: str | None = None, **sizes: int) -> A
     """On the meta device. None unless it is one of transformers' own classes."""
     if (config := _config(text)) is None:
         return None
+    drop_quantisation(config, "the base model")
     for key, value in sizes.items():
         setattr(config.get_text_config() if key == "vocab_size" else config, key, value)
     with torch.device("meta"):
@@ -200,7 +202,6 @@ def _write_merged(
     rest: Mapping[str, Stored],
 ) -> None:
     """`rest` is what else a checkpoint holds, which may include other adapters."""
-    refuse_quantised(model.config, "the base model")
     if base and (rows := _token_rows(base)) and (size := rows_of(model.config)):
         base = replace(base, vocabulary=Vocabulary(rows, size, rows))
     model = _with_adapter(model, settings)

@@ -19,6 +19,7 @@ from ..runtime.errors import UserError
 from .families import has_tower
 from .overrides import config_values, overridden
 from .parameters import set_tensors
+from .quantisation import drop_quantisation, without_settings
 from .source import Source
 from .tokenizer import extend, own_folder, read_processor
 
@@ -29,10 +30,10 @@ BASE_CONFIG = "base_config.json"
 def load_config(source: Source) -> Any:
     """For a model that is to be built from its files, with `model.config` applied."""
     config = _read_config(source)
-    refuse_quantised(config, source.name)
+    drop_quantisation(config, source.name)
     if not source.overrides:
         return config
-    values = config_values(changed_config(source) or b"")
+    values = without_settings(config_values(changed_config(source) or b""))
     try:
         return type(config).from_dict(values, name_or_path=config.name_or_path)
     except (KeyError, TypeError, ValueError, StrictDataclassError) as error:
@@ -51,16 +52,6 @@ def changed_config(source: Source) -> bytes | None:
 def _config_path(source: Source) -> Path:
     own = source.adapter and source.adapter / BASE_CONFIG
     return own if own and own.is_file() else source.folder / "config.json"
-
-
-def refuse_quantised(config: Any, name: str) -> None:
-    for section in (config, config.get_text_config()):
-        if settings := getattr(section, "quantization_config", None):
-            method = settings.get("quant_method") if isinstance(settings, dict) else settings.quant_method
-            raise UserError(
-                f"{name} is quantised ({method or 'bitsandbytes'}), as quantization_config in its config.json says.\n"
-                "Use the unquantised model. To train adapters on 4-bit weights, add sharding.quantize=nf4."
-            )
 
 
 def _read_config(source: Source) -> Any:

@@ -14,9 +14,10 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedConfig
 
 from ..models import adapter_settings, lora, nf4, token_rows
-from ..models.build import build_empty, load_config, rebuild_buffers, refuse_quantised
+from ..models.build import build_empty, load_config, rebuild_buffers
 from ..models.names import adapters_of, unwrap
 from ..models.parameters import replace_parameters, take_weights
+from ..models.quantisation import drop_quantisation
 from ..models.source import Source, locate, source_of_loaded
 from ..models.vocabulary import check_resized
 from ..recipe.model_config import ModelConfig, Part
@@ -175,7 +176,7 @@ def _base_model(
             "The model is on the meta device, and its config does not say where its weights are.\n"
             "Make the config with AutoConfig.from_pretrained, or pass a model that has weights."
         )
-    refuse_quantised(config, name)
+    drop_quantisation(config, name)
     rebuild_buffers(unwrap(model))
     unwrap(model).tie_weights()  # type: ignore[operator]
     lora.start_empty_adapters(model)

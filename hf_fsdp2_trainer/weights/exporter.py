@@ -218,8 +218,9 @@ def write_model(
     to: Destination, model: nn.Module | None, tensors: Mapping[str, Stored], files: Files, source: Source | None
 ) -> None:
     """`tensors` has the model's plain names. With no `model`, they are written as they are."""
-    out, dtype, original = to.folder, to.dtype, weights_at_hand(source)
+    out, dtype, original = to.folder, to.dtype, weights_at_hand(source, fp8_as=torch.bfloat16)
     files = small.without(files, (BASE_CONFIG,))  # of the adapter that was merged
+    files |= {CONFIG: small.unquantised(files[CONFIG])} if CONFIG in files else {}
     original_config = small.read_files(source.folder, (CONFIG,)).get(CONFIG) if source else None
     usual = dtype or _commonest(original) or small.declared_dtype(original_config)
     # Under another head or with other layers, the source's keys are no guide.

@@ -9,6 +9,7 @@ from torch import nn
 
 from ..models import nf4
 from ..models.names import plain_name
+from ..models.quantisation import FORMATS
 from ..models.source import Source
 from ..runtime import activity, ranks
 from ..runtime.console import say
@@ -16,7 +17,7 @@ from ..runtime.errors import UserError
 from ..runtime.region import Region, local
 from .keys import Conversion, adapter_keys
 from .new_rows import BaseWeights
-from .pretrained import complete_files, fetch_weights, open_file, weights_at_hand
+from .pretrained import complete_files, fetch_weights, open_file, quantisation_of, weights_at_hand
 from .shards import distinct, model_tensors, receive, send
 from .stored import Stored, held
 
@@ -119,6 +120,8 @@ def load_pretrained(model: nn.Module, source: Source, *, skip: Collection[str] =
             _check_ties(base.conversion, source)
         return targets.checked(base.find, source.name)
 
+    if kind := FORMATS.get(quantisation_of(source).get("quant_method", "")):
+        say(f"{source.name} is stored in {kind}, and is dequantised as it loads.")
     listings = ranks.gather(_listing(source.folder))
     if listings[0] and all(listing == listings[0] for listing in listings):
         ranks.together(lambda: targets.read_own_rows(find()))

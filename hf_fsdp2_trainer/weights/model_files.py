@@ -17,6 +17,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from ..models.build import BASE_CONFIG, changed_config
 from ..models.names import active_adapters, adapters_of
 from ..models.overrides import config_values
+from ..models.quantisation import without_settings
 from ..models.source import Source
 from .keys import plain_view
 
@@ -36,6 +37,7 @@ PATTERNS = (CONFIG, GENERATION, *PROCESSING)
 
 # These say how a model was loaded or run, not what it is.
 _INCIDENTAL = {"dtype", "transformers_version", "use_cache", "name_or_path", "is_local", "local_files_only"}
+_INCIDENTAL |= {"quantization_config"}
 _SPECIAL_IDS = {"bos_token_id", "eos_token_id", "pad_token_id"}
 
 
@@ -204,6 +206,12 @@ def _with_processor(files: Files, processor: Any, source: Source | None) -> File
 def with_values(text: bytes, **values: Any) -> bytes:
     raw = json.loads(text)
     return text if raw | values == raw else to_json(raw | values)
+
+
+def unquantised(config: bytes) -> bytes:
+    """A config for the weights as they are after loading."""
+    raw = json.loads(config)
+    return config if without_settings(raw) == raw else to_json(without_settings(raw))
 
 
 def with_dtype(config: bytes, dtype: torch.dtype) -> bytes:

@@ -4,15 +4,18 @@ import json
 import pickle
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import torch
 import xxhash
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
+from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 
+from ..models.quantisation import settings_in
 from ..models.source import Source
 from ..runtime.errors import UserError
+from .dequantise import dequantised
 from .stored import Stored, as_bytes, held, open_safetensors
 
 # In order of preference. Many repositories hold the same weights in several of these, and in others.
@@ -77,10 +80,18 @@ def open_file(path: Path) -> dict[str, Stored]:
     return {name: held(value) for name, value in state.items() if isinstance(value, torch.Tensor)}
 
 
-def weights_at_hand(source: Source | None) -> dict[str, Stored]:
-    """The source's weights under their names on disk if they need no download, else nothing."""
-    files = complete_files(source.folder) if source else []
-    return {name: tensor for file in files for name, tensor in open_file(file).items()}
+def quantisation_of(source: Source) -> dict[str, Any]:
+    """The `quantization_config` that the source's files were written under, if any."""
+    config = source.folder / CONFIG_NAME
+    return settings_in(json.loads(config.read_bytes())) if config.is_file() else {}
+
+
+def weights_at_hand(source: Source | None, fp8_as: torch.dtype = torch.float32) -> dict[str, Stored]:
+    """The source's weights under their names on disk if they need no download, else nothing. They are dequantised."""
+    if source is None or not (files := complete_files(source.folder)):
+        return {}
+    tensors = {name: tensor for file in files for name, tensor in open_file(file).items()}
+    return dequantised(tensors, quantisation_of(source), fp8_as, source.name)
 
 
 def fingerprint(weights: dict[str, Stored]) -> str:
