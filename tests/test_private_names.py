@@ -29,7 +29,7 @@ PRIVATE = {
     "datasets.Dataset": "_fingerprint",
     "peft.tuners.tuners_utils.BaseTunerLayer": "_get_embed_scale",
     "safetensors.torch": "_TYPES",
-    "torch": "_C _dynamo _foreach_mul_ _foreach_norm _subclasses",
+    "torch": "_C _dynamo _foreach_mul_ _foreach_norm _functorch _subclasses",
     "torch._C": "_accelerator_setAllocatorSettings",
     "torch._dynamo.eval_frame.OptimizedModule": "_orig_mod",
     "torch._ops.OpOverload": "_opname",
@@ -42,7 +42,7 @@ PRIVATE = {
     "torch.fx._pytree": "_deregister_pytree_flatten_spec",
     "torch.nn.Module": "_get_name _modules",
     "torch.ops.aten": """
-        _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
+        _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward _scaled_mm
     """,
     "torch.testing": "_internal",
     "torch.utils": "_python_dispatch _pytree",

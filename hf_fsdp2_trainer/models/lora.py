@@ -69,7 +69,7 @@ def start_magnitudes(model: Any) -> None:
     for module in model.modules():
         for adapter, magnitude in getattr(module, "lora_magnitude_vector", {}).items():
             base = module.get_base_layer()
-            if type(base) is not nn.Linear or local(module.lora_B[adapter].weight).any():
+            if not isinstance(base, nn.Linear) or local(module.lora_B[adapter].weight).any():
                 raise UserError(
                     "lora.use_dora needs unquantised linear targets and adapters that start at zero when the "
                     "model is loaded by name. Leave it out or, in Python, pass a loaded model."

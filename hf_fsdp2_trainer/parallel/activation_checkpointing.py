@@ -33,18 +33,29 @@ def _checkpointed(forward: Forward, mode: str, width: int) -> Forward:
         # A second pass would add to a cache again.
         if not torch.is_grad_enabled() or kwargs.get("cache") is not None:
             return forward(self, *args, **kwargs)
-        return checkpoint(functools.partial(forward, self, **kwargs), *args, **options)
+        if any(isinstance(each, torch.Tensor) for each in args):
+            return checkpoint(functools.partial(forward, self, **kwargs), *args, **options)
+        # `checkpoint` sees only positional tensors. They tell it which GPU's random state to keep for dropout, and
+        # they are what activation offload moves.
+        tensors = {name: value for name, value in kwargs.items() if isinstance(value, torch.Tensor)}
+        others = {name: value for name, value in kwargs.items() if name not in tensors}
+        run = functools.partial(forward, self, *args, **others)
+        return checkpoint(functools.partial(_by_keyword, run, list(tensors)), *tensors.values(), **options)
 
     return checkpointed
 
 
+def _by_keyword(run: Forward, names: list[str], *tensors: torch.Tensor) -> Any:
+    return run(**dict(zip(names, tensors, strict=True)))
+
+
 def _selective(width: int) -> Callable[..., CheckpointPolicy]:
     """Keep attention and its projections: dear to compute and narrow. The wide MLP is computed again."""
-    products = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+    products = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten._scaled_mm.default)
 
     def policy(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
         if op in products:
-            inputs, outputs = args[-1].shape
+            inputs, outputs = args[2 if op is torch.ops.aten.addmm.default else 1].shape
             keep = outputs <= inputs <= 2 * width
         else:
             keep = "attention" in str(op) or "varlen_attn" in str(op)

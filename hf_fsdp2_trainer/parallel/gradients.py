@@ -42,6 +42,11 @@ def _squares(grads: list[Tensor]) -> Tensor:
     return torch.stack(torch._foreach_norm(grads, 2, dtype=torch.float32)).square().sum()
 
 
+def multiply(model: nn.Module, factor: float) -> None:
+    for grads in _shards(model).values():
+        torch._foreach_mul_(grads, factor)
+
+
 def clip(model: nn.Module, norm: Tensor, most: float) -> None:
     for grads in _shards(model).values():
         torch._foreach_mul_(grads, (most / (norm + 1e-6)).clamp(max=1.0).to(grads[0].device))

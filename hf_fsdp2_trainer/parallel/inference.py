@@ -16,7 +16,14 @@ from .sharded_model import ShardedModel
 def for_inference(sharding: ShardingConfig) -> ShardingConfig:
     # Both compute in bf16, and with no updates to make, fp32 shards would only take memory.
     precision = "bf16" if sharding.precision == "mixed" else sharding.precision
-    return replace(sharding, precision=precision, activation_checkpointing="none", compile=False)
+    return replace(
+        sharding,
+        precision=precision,
+        activation_checkpointing="none",
+        checkpointed_blocks=None,
+        compile=False,
+        fp8=False,
+    )
 
 
 def for_other_model(sharding: ShardingConfig, own: PreTrainedConfig, other: PreTrainedConfig) -> ShardingConfig:

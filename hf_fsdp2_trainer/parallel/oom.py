@@ -1,5 +1,6 @@
 """What to tell the user when a real run is out of memory."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -85,6 +86,13 @@ def _local_bytes(tensors: Iterable[Any]) -> int:
         return sum(tensor.to_local().nbytes for tensor in tensors if isinstance(tensor, DTensor) and not tensor.is_meta)
 
 
+def _decoder_blocks(model: nn.Module | None) -> float:
+    """Infinite where the model does not say."""
+    config: Any = getattr(model, "config", None)
+    text = config.get_text_config() if hasattr(config, "get_text_config") else None
+    return math.inf if getattr(config, "is_encoder_decoder", False) else getattr(text, "num_hidden_layers", math.inf)
+
+
 def _remedies(
     sharding: ShardingConfig,
     data: DataConfig | None,
@@ -112,9 +120,11 @@ def _remedies(
     )
     changes = "changes the numbers: "
     kept_gathered, kept_inside = not sharding.reshard_after_forward, sharding.activation_checkpointing != "full"
+    some_spared = sharding.checkpointed_blocks is not None and sharding.checkpointed_blocks < _decoder_blocks(model)
     on_device = not sharding.activation_offload
     remedies = [
         (running and kept_gathered, "sharding.reshard_after_forward=true", "frees each block after use"),
+        (running and some_spared, "sharding.checkpointed_blocks=null", "checkpoints every block; or raise the number"),
         (running and kept_inside, "sharding.activation_checkpointing=full", "keeps only each block's input"),
         (tokens > needed, f"data.micro_batch_tokens={needed}", "fewer tokens at a time"),
         (whole_mlp, f"sharding.mlp_chunk_tokens={_CHUNK_TOKENS}", "fewer tokens at a time in each MLP"),

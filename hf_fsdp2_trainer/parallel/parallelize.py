@@ -5,10 +5,12 @@ from typing import Any
 from torch import nn
 
 from ..models.names import unwrap
+from ..models.parts import part_of_module
 from ..recipe.sharding_config import ShardingConfig
 from .activation_checkpointing import apply_activation_checkpointing
 from .blocks import Stack, find_stacks
-from .compilation import apply_compile
+from .compilation import apply_compile, compiles
+from .fp8 import apply_fp8
 from .fsdp import Compute, apply_autocast, apply_fsdp
 from .layout import Layout
 from .mlp_chunks import apply_mlp_chunks
@@ -26,12 +28,21 @@ def parallelize(
     """Change a model that is still on the meta device. Each step goes round those before it."""
     stacks = find_stacks(model, sharding.blocks)
     blocks = [block for stack in stacks for block in stack]
+    names = {module: name for name, module in model.named_modules()}
+    language = [block for block in blocks if part_of_module(model, names[block]) == "language"]
+    # First, since it swaps layers for others.
+    if sharding.fp8:
+        apply_fp8(model, language, layout.device)
     if sharding.mlp_chunk_tokens:
         apply_mlp_chunks(model, blocks, sharding.mlp_chunk_tokens)
     if sharding.activation_checkpointing != "none":
-        apply_activation_checkpointing(blocks, sharding.activation_checkpointing)
+        # The last blocks keep their activations, which the backward pass frees before any gradients pile up.
+        spared = [] if sharding.checkpointed_blocks is None else language[sharding.checkpointed_blocks :]
+        apply_activation_checkpointing(
+            [each for each in blocks if each not in spared], sharding.activation_checkpointing
+        )
     # After checkpointing, so that the compiler sees what is computed again.
-    if sharding.compile:
+    if compiles(sharding, layout.device):
         apply_compile(blocks, compile_options)
     if compute.autocast:
         apply_autocast(blocks, layout.device.type)

@@ -25,6 +25,7 @@ from ..weights.shards import model_tensors
 from . import oom
 from .activation_offload import offloading
 from .blocks import Stack
+from .compilation import compiles
 from .layout import Layout
 from .loose_gradients import LooseGradients
 from .model_hooks import ModelHooks
@@ -120,6 +121,11 @@ class ShardedModel:
         blocks = {block for stack in self.stacks for block in stack}
         named = self.model.named_modules()
         return [block for name, block in named if block in blocks and part_of_module(self.model, name) == "language"]
+
+    @property
+    def compiled(self) -> bool:
+        """Whether the blocks are, with `compile: auto` settled."""
+        return compiles(self.sharding, self.layout.device)
 
     def offloading_activations(self) -> AbstractContextManager[None]:
         """Around a forward pass."""

@@ -1,10 +1,18 @@
 """The `sharding` section of a recipe."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
+from pydantic import ValidationError, WrapValidator
 from pydantic.dataclasses import dataclass
 
-from .constraints import STRICT_KEYS, Count
+from .constraints import STRICT_KEYS, Count, CountOrZero
+
+
+def _switch_or_auto(value: Any, validate: Any) -> Any:
+    try:
+        return validate(value.lower() if isinstance(value, str) else value)
+    except ValidationError:
+        raise ValueError("Input should be true, false or auto") from None
 
 
 @dataclass(config=STRICT_KEYS)
@@ -26,11 +34,24 @@ class ShardingConfig:
     """False keeps every block gathered until its backward pass: less traffic, far more memory."""
     replicas: Count = 1
     """More than 1 is HSDP: a (replicate, shard) mesh."""
-    compile: bool = False
-    """`torch.compile`, block by block."""
+    compile: Annotated[bool | Literal["auto"], WrapValidator(_switch_or_auto)] = False
+    """`torch.compile`, block by block. `auto` compiles on a GPU, where a compiler is found."""
     blocks: list[str] | None = None
     """Class names to shard by. None finds them."""
     context_parallel: Count = 1
     """Ranks that share the tokens of one micro-batch, so that an example need not fit one of them."""
     mlp_chunk_tokens: Count | None = None
     """Run a block's MLP on this many tokens at a time, forward and backward."""
+    checkpointed_blocks: CountOrZero | None = None
+    """How many decoder blocks use activation checkpointing, from the first. None, or more than there are, is all."""
+    fp8: bool = False
+    """Float8 matrix products in the decoder blocks. The weights keep their dtype."""
+
+    def __post_init__(self) -> None:
+        if self.checkpointed_blocks and self.activation_checkpointing == "none":
+            raise ValueError(
+                "checkpointed_blocks counts the blocks that use activation_checkpointing, which is none. "
+                "Set checkpointed_blocks to null, or activation_checkpointing to full."
+            )
+        if self.fp8 and self.quantize:
+            raise ValueError("fp8 would round the 4-bit weights of quantize a second time. Keep one of them.")

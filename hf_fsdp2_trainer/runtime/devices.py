@@ -123,6 +123,20 @@ def has_flash_attention(device: torch.device) -> bool:
     )
 
 
+def why_no_float8(device: torch.device) -> str | None:
+    """Why this GPU can't multiply in float8. None for one that can, and for a CPU, which emulates it."""
+    if device.type == "cpu":
+        return None
+    if device.type != "cuda" or torch.version.hip:
+        return f"it is written for NVIDIA GPUs, and this is {device_name(device)}"
+    if (capability := torch.cuda.get_device_capability(device)) < (8, 9):
+        return (
+            f"{device_name(device)} has compute capability {capability[0]}.{capability[1]}, and float8 needs 8.9 "
+            "or later (L40S, RTX 4090, H100 and newer)"
+        )
+    return None
+
+
 def device_name(device: torch.device) -> str:
     return "CPU" if device.type == "cpu" else torch.get_device_module(device.type).get_device_name(device)
 

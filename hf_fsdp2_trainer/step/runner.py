@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..data.batch.loader import MicroBatch, Step
+from ..parallel import gradients
 from ..parallel.sharded_model import ShardedModel
 from ..runtime import devices
 from ..weights.shards import reshard
@@ -38,6 +39,7 @@ class StepRunner:
         """Add the step's gradients to the shards. The mean of the ranks' results is the step's loss and metrics."""
         # FSDP takes the mean over ranks of what should be summed.
         scale = self.sharded.layout.world_size / max(self.objective.denominator(step), 1)
+        later = self._deferred_factor()
         totals: dict[str, Tensor] = {}
         for batch in step.micro_batches:
             self.sharded.begin_micro_batch(last=batch is step.micro_batches[-1])
@@ -45,11 +47,19 @@ class StepRunner:
                 with self.sharded.offloading_activations():
                     sums = self._forward(batch)
                 if sums["loss"].requires_grad:
-                    (sums["loss"] * scale).backward()
+                    (sums["loss"] * (scale / later)).backward()
                 else:  # only the vision side learns, and no rank has an image
                     reshard(self.sharded.model)
             add_to(totals, sums, scale)
+        if later != 1:
+            gradients.multiply(self.sharded.model, later)
         return totals
+
+    def _deferred_factor(self) -> float:
+        """Float8 rounds a gradient alike only at scales that differ by a power of two. So of the rank count, only a
+        power of two goes into the backward pass, and this is the rest."""
+        ranks = self.sharded.layout.world_size
+        return ranks / 2 ** (ranks.bit_length() - 1) if self.sharded.sharding.fp8 else 1
 
     @torch.no_grad()
     def evaluate(self, step: Step) -> dict[str, Tensor]:

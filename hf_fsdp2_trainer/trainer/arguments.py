@@ -226,7 +226,7 @@ def sharding_for(
             "TrainingArguments.activation_checkpointing and `sharding` disagree. "
             "Keep only sharding.activation_checkpointing."
         )
-    return dataclasses.replace(sharding, compile=sharding.compile or args.torch_compile), None
+    return dataclasses.replace(sharding, compile=args.torch_compile or sharding.compile), None
 
 
 def _from_fsdp_config(args: TrainingArguments) -> dict[str, Any]:

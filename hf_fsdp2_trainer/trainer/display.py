@@ -15,6 +15,8 @@ from ..data.batch.mix import mix_lines
 from ..data.stream.stream import StreamSetup, stream_lines
 from ..data.types import Prompt
 from ..models import nf4
+from ..parallel.compilation import why_auto_is_off
+from ..parallel.fp8 import float8_share
 from ..parallel.sharded_model import ShardedModel
 from ..runtime import console, devices
 from ..step.runner import StepRunner
@@ -30,14 +32,35 @@ def describe_model(sharded: ShardedModel) -> None:
     name = sharded.source.name if sharded.source else sharded.model._get_name()
     config = sharded.sharding
     precision = "the model's own" if config.precision == "auto" else config.precision
-    options = [key for key in ("quantize", "cpu_offload", "activation_offload", "compile") if getattr(config, key)]
+    options = [key for key in ("quantize", "cpu_offload", "activation_offload") if getattr(config, key)]
+    options += ["compile"] * (config.compile is True)
     options += [f"mlp_chunk_tokens {config.mlp_chunk_tokens}"] * bool(config.mlp_chunk_tokens)
     _row("model", f"{name}: {total:,} parameters, {trainable:,} trainable ({trainable / total:.2%})")
     if sharded.source and sharded.source.vocabulary:
         _row("tokens", str(sharded.source.vocabulary))
     blocks, layout = sum(map(len, sharded.stacks)), sharded.layout
     _row("sharding", f"{blocks} blocks, mesh {layout} ({devices.device_name(layout.device)})")
-    _row("precision", ", ".join([precision, f"activation_checkpointing {config.activation_checkpointing}", *options]))
+    _row("precision", ", ".join([precision, _checkpointing(sharded), *options]))
+    if config.compile == "auto":
+        reason = why_auto_is_off(layout.device)
+        _row("compile", f"auto: off, since {reason}" if reason else "auto: on, so the first step takes longer")
+    if config.fp8:
+        _describe_fp8(sharded)
+
+
+def _checkpointing(sharded: ShardedModel) -> str:
+    mode, count = sharded.sharding.activation_checkpointing, sharded.sharding.checkpointed_blocks
+    if mode == "none" or count is None or count >= len(sharded.language_blocks):
+        return f"activation_checkpointing {mode}"
+    return f"activation_checkpointing {mode} in {count} of {len(sharded.language_blocks)} decoder blocks"
+
+
+def _describe_fp8(sharded: ShardedModel) -> None:
+    on_cpu = sharded.layout.device.type == "cpu"
+    share = f"{float8_share(sharded.language_blocks):.0%} of the decoder blocks' weights"
+    _row("fp8", f"float8 products for {share}{', emulated on CPU' * on_cpu}")
+    if not on_cpu and not sharded.compiled:
+        console.warn("sharding.fp8 is slower than bf16 unless its casts are compiled. Set sharding.compile=true.")
 
 
 def describe_data(steps: Steps, count: int, notes: list[str], runner: StepRunner) -> None:

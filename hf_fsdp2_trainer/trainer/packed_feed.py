@@ -62,7 +62,7 @@ class PackedFeed(Feed):
         self._model, self._layout, self._costs, self._probed = sharded.model, sharded.layout, costs_of(sharded), False
 
     def _runner_for(self, sharded: ShardedModel, objective: Objective) -> StepRunner:
-        longest = min(self._config.max_length, self._config.token_budget) if sharded.sharding.compile else None
+        longest = min(self._config.max_length, self._config.token_budget) if sharded.compiled else None
         return StepRunner(sharded, objective, longest=longest)
 
     def weights_are_loaded(self) -> None:

@@ -50,7 +50,9 @@ class SubclassSupport:
             if getattr(args, name, False):
                 raise UserError(f"{type(args).__name__}.{name} can't be used under with_fsdp2. {reason}")
         frozen: dict[str, Any] = {"quantize": None, "activation_checkpointing": "none", "activation_offload": False}
-        sharding = dataclasses.replace(factory.sharding, **frozen, compile=False, blocks=None)
+        sharding = dataclasses.replace(
+            factory.sharding, **frozen, compile=False, blocks=None, checkpointed_blocks=None, fp8=False
+        )
         self._factory = dataclasses.replace(factory, sharding=sharding, peft_config=None, packed=False)
         self._accelerator, self._args = accelerator, args
         if isinstance(feed, CollatedFeed) and factory.layout.data_size > 1:

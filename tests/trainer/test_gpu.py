@@ -20,12 +20,12 @@ def llama(tmp_path):
     return tiny.save_model(tmp_path / "model", head_dim=64)
 
 
-def trainer_for(folder, out, lora=None, **sharding):
+def trainer_for(folder, out, lora=None, rows=ROWS, **sharding):
     data = DataConfig(batch_size=6, shuffle=False, micro_batch_tokens=160)
     return FSDP2Trainer(
         str(folder),
         arguments(out),
-        train_dataset=ROWS,
+        train_dataset=rows,
         data=data,
         sharding=ShardingConfig(**sharding),
         peft_config=lora,
