@@ -23,6 +23,7 @@ PRIVATE = {
     "transformers.PreTrainedModel": "_from_config _no_split_modules _supports_attention_backend _supports_flash_attn",
     "transformers.core_model_loading.revert_weight_conversion": "_weight_conversions",
     "transformers.PreTrainedConfig": "_attn_implementation _commit_hash",
+    "transformers.integrations.moe.grouped_mm_experts_forward": "_apply_gate _apply_post_expert_norm",
     "transformers.integrations.WandbCallback": "_log_model",
     "transformers.trainer_optimizer": "_parse_optim_args",
     "accelerate.Accelerator": "_is_accelerate_prepared",

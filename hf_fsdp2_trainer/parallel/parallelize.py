@@ -12,6 +12,7 @@ from .blocks import Stack, find_stacks
 from .compilation import apply_compile, compiles
 from .fp8 import apply_fp8
 from .fsdp import Compute, apply_autocast, apply_fsdp
+from .grouped_experts import apply_grouped_experts
 from .layout import Layout
 from .mlp_chunks import apply_mlp_chunks
 
@@ -33,6 +34,7 @@ def parallelize(
     # First, since it swaps layers for others.
     if sharding.fp8:
         apply_fp8(model, language, layout.device)
+    apply_grouped_experts(model, blocks)
     if sharding.mlp_chunk_tokens:
         apply_mlp_chunks(model, blocks, sharding.mlp_chunk_tokens)
     if sharding.activation_checkpointing != "none":

@@ -4,6 +4,7 @@ import math
 
 from ..data.batch.loader import Costs
 from ..models import nf4
+from ..models.experts import active_shares
 from ..models.families import patch_cost
 from ..models.names import own_weight, unwrap
 from ..models.parts import parts_of
@@ -13,7 +14,9 @@ from ..parallel.sharded_model import ShardedModel
 def costs_of(sharded: ShardedModel) -> Costs:
     model, blocks = sharded.model, sharded.language_blocks
     weights = [weight for block in blocks for weight in block.parameters()] or list(model.parameters())
-    body = sum(math.prod(nf4.source_shape(weight)) for weight in weights)
+    shares = active_shares(model)
+    used = {weight: math.prod(nf4.source_shape(weight)) * shares.get(weight, 1) for weight in weights}
+    body = sum(used.values())
     head = unwrap(model).get_output_embeddings()  # type: ignore[operator]
     parts = parts_of(model)
     tower_learns = any(weight.requires_grad for name, weight in model.named_parameters() if parts[name] == "vision")
@@ -29,5 +32,5 @@ def costs_of(sharded: ShardedModel) -> Costs:
         per_label=own_weight(head).numel() / body if head is not None else 0.0,
         per_patch=patch_cost(model.config, frozen=not tower_learns),
         # Two for each weight on the way in, two on the way back, and two more for a weight's own gradient.
-        flops=4 * body + 2 * sum(weight.numel() for weight in weights if weight.requires_grad),
+        flops=4 * body + 2 * sum(count for weight, count in used.items() if weight.requires_grad),
     )
