@@ -27,7 +27,7 @@ from .entries import EncodedBatch
 from .pair_encoder import PairEncoder
 from .source_report import SourceReport
 
-CACHE_VERSION = 5
+CACHE_VERSION = 6
 """Raise it whenever the same rows and settings give other examples, notes or files."""
 BATCH_ROWS = 256
 _BATCH_BYTES = 2**20

@@ -123,7 +123,7 @@ class Labeller:
             if chat.turns[tag.turn].role == "assistant":
                 before = tags[first - 1] if first else None
                 start = max(done, self._start(chat, messages, tagged, before, tags[first], is_open))
-                stop = self.template.stop.search(tagged, tag.end, after.start if after else len(tagged))
+                stop = self._stop(tagged, tag, after)
                 if stop is None and not self._may_stay_open(chat, tag, after):
                     raise BadRow(
                         f"the chat template writes no end token after turn {tag.turn + 1} (assistant), so "
@@ -134,6 +134,13 @@ class Labeller:
                 spans.setdefault(tag.turn, []).append((start, done))
             first = at + 1
         return spans
+
+    def _stop(self, tagged: str, last: _Tag, after: _Tag | None) -> re.Match[str] | None:
+        """gpt-oss closes its reasoning with an end token. An answer follows it, also one that has no text to tag."""
+        stops = self.template.stop.finditer(tagged, last.end, after.start if after else len(tagged))
+        stop = next(stops, None)
+        closes_reasoning = stop and last.kind == "reasoning" and stop[0] in self.template.inner_stops
+        return next(stops, stop) if closes_reasoning else stop
 
     def _may_stay_open(self, chat: Conversation, tag: _Tag, after: _Tag | None) -> bool:
         if tag.kind == "call" or not tag.text.endswith("c7qZ"):

@@ -14,7 +14,7 @@ from tests.data.support import WEATHER, assistant, call, result, tokenizer_for, 
 from tests.tiny import byte_tokenizer
 from tests.tiny_vision import FAMILIES, config_and_processor, picture, row, write_video
 
-VERSION = 5
+VERSION = 6
 OUTPUTS = {
     "text": "acf0b211f4a0d0eb",
     "qwen3": "ba2f3234b27ea593",
