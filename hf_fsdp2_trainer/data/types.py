@@ -14,6 +14,9 @@ IGNORE = -100
 
 MediaKind = Literal["image", "video"]
 
+IMAGE_FAMILIES = "Qwen2-VL, Qwen2.5-VL, Qwen3-VL, Qwen3.5, Gemma 3 and SmolVLM"
+"""For messages: those that `models/families/` knows."""
+
 
 def tokenizer_of(processor: Any) -> Any:
     return getattr(processor, "tokenizer", processor)

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoProcessor, GenerationConfig
 from ..data.types import tokenizer_of
 from ..recipe.model_config import ModelConfig
 from ..runtime.errors import UserError
-from .families import has_tower
+from .families import family_of, has_tower, is_text_only
 from .overrides import config_values, overridden
 from .parameters import set_tensors
 from .quantisation import drop_quantisation, without_settings
@@ -71,9 +71,11 @@ def _read_config(source: Source) -> Any:
 
 def load_processor(source: Source, config: ModelConfig) -> Any:
     """The tokenizer or, for a vision model, the processor."""
-    if not has_tower(_read_config(source)):
-        processor = read_processor(source, source.tokenizer or own_folder(source))
-    elif source.tokenizer is not None and any(source.tokenizer.glob("*processor_config.json")):
+    if not _reads_images(source):
+        processor = read_processor(source, folder := source.tokenizer or own_folder(source))
+        if not processor.chat_template and (template := folder / "chat_template.json").is_file():  # a processor's
+            processor.chat_template = json.loads(template.read_bytes())["chat_template"]
+    elif source.tokenizer and _has_processor(source.tokenizer):
         processor = read_processor(source, source.tokenizer, AutoProcessor)
     else:
         processor = read_processor(source, own_folder(source), AutoProcessor)
@@ -82,6 +84,17 @@ def load_processor(source: Source, config: ModelConfig) -> Any:
     extend(tokenizer_of(processor), source)
     apply_chat_template(processor, config)
     return processor
+
+
+def _reads_images(source: Source) -> bool:
+    config = _read_config(source)
+    if (family := family_of(config)) is None:
+        return has_tower(config) and not is_text_only(config)
+    return family.needs_processor or _has_processor(source.tokenizer) or _has_processor(own_folder(source))
+
+
+def _has_processor(folder: Path | None) -> bool:
+    return folder is not None and any(folder.glob("*processor_config.json"))
 
 
 def apply_chat_template(processor: Any, config: ModelConfig) -> None:

@@ -5,10 +5,11 @@ from torch import nn
 from ..recipe.model_config import Part
 from .names import plain_name, unwrap
 
-# What transformers calls them. A projector may lie inside its tower, as Qwen's does.
-TOWERS = frozenset({"visual", "vision_model", "vision_tower", "vision_encoder", "image_tower"})
+# What transformers calls them. A projector may lie inside its tower, as Qwen's does. Sound counts as `vision`.
+TOWERS = frozenset({"visual", "vision_model", "vision_tower", "vision_encoder", "image_tower", "audio_tower"})
 PROJECTORS = frozenset(
     {"merger", "deepstack_merger_list", "connector", "multi_modal_projector", "mm_projector", "embed_vision"}
+    | {"embed_audio"}
 )
 
 

@@ -13,8 +13,9 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedConfig
 
-from ..models import adapter_settings, lora, nf4, token_rows
+from ..models import adapter_settings, lora, nf4, text_only, token_rows
 from ..models.build import build_empty, load_config, rebuild_buffers
+from ..models.families import is_text_only
 from ..models.names import adapters_of, unwrap
 from ..models.parameters import replace_parameters, take_weights
 from ..models.quantisation import drop_quantisation
@@ -94,7 +95,10 @@ def assemble(
     own_dtypes = {weight.dtype for weight in original if not weight.is_meta}
 
     model, source = _base_model(model, source, None if stock_compute else compute.dtype, causal=packed)
-    model = _with_adapters(model, source, peft_config)
+    towers_idle = packed and is_text_only(getattr(unwrap(model), "config", None))
+    model = _with_adapters(model, source, text_only.outside_towers(peft_config) if towers_idle else peft_config)
+    if towers_idle:
+        text_only.freeze_towers(model)
     lora.freeze(model, freeze)
     if source and source.vocabulary and source.vocabulary.new:
         token_rows.check_learning(model)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..data.types import IMAGE_FAMILIES
 from ..models.families import family_of, has_tower
 from ..models.families.base import Family
 from ..models.names import unwrap
@@ -89,6 +90,6 @@ def _refuse_uneven_inputs(body: nn.Module, args: Any, kwargs: dict[str, Any]) ->
     if most != -negated_fewest:
         raise UserError(
             f"Some ranks have images or videos in this batch and others don't, and {type(body).__name__} "
-            "would hang on that.\nGive every rank the same kinds of input in each batch. Qwen2-VL, "
-            "Qwen2.5-VL, Qwen3-VL and SmolVLM take any mix."
+            "would hang on that.\nGive every rank the same kinds of input in each batch. "
+            f"{IMAGE_FAMILIES} take any mix."
         )

@@ -123,7 +123,10 @@ def overlaid(base: Files, adapter: Files) -> Files:
 def config_file(plain: Any, text: bytes | None, ignore: Set[str] = frozenset()) -> bytes:
     """`text`, brought up to date with the config of a model that is neither sharded nor wrapped."""
     config = copy.deepcopy(plain.config)
-    declared = json.loads(text).get("architectures") if text else None
+    raw = json.loads(text) if text else {}
+    if (raw.get("text_config") or {}).get("model_type") == config.model_type != raw.get("model_type"):
+        text, raw = None, {}  # the language model of a multimodal checkpoint, which was loaded without its tower
+    declared = raw.get("architectures")
     # A checkpoint may name its class by an old alias, such as LLaMAForCausalLM.
     same = declared and type(plain).__name__.lower() in [name.lower() for name in declared]
     config.architectures = declared if same else [type(plain).__name__]

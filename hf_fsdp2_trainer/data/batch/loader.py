@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,6 +31,14 @@ class Pairs:
     """`[pairs, 2]`, on the host: the reference's log-probabilities."""
 
 
+class ImageSpan(NamedTuple):
+    """Places in the full row: where the example starts, and where the image's tokens start and end."""
+
+    example: int
+    start: int
+    end: int
+
+
 @dataclass(frozen=True)
 class MicroBatch:
     """Examples joined into one row, with no padding."""
@@ -46,6 +54,8 @@ class MicroBatch:
     """With it, `lengths` has two entries for each example: the prompt with its chosen and its rejected answer."""
     owners: Tensor | None = None
     """With `pairs`, which entry of `lengths` each target belongs to."""
+    images: tuple[ImageSpan, ...] = ()
+    """For a model in which the tokens of an image attend to each other in both directions."""
 
     def map(self, move: Any) -> "MicroBatch":
         inputs = {key: move(value) if isinstance(value, Tensor) else value for key, value in self.inputs.items()}

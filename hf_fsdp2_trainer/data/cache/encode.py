@@ -22,7 +22,7 @@ from ..chat.template import Template
 from ..chat.tokens import SpanTokenizer, TokenIds
 from ..media.placement import ExpandedMedia, MediaPlacer
 from ..read.columns import Row, UnskippableRow
-from ..types import BadRow, Media, MediaCodec, Prompt, tokenizer_of
+from ..types import IMAGE_FAMILIES, BadRow, Media, MediaCodec, Prompt, tokenizer_of
 
 Located = list[tuple[ExpandedMedia, int, int]]
 """Each image or video, with the range of its tokens."""
@@ -147,7 +147,8 @@ class RowEncoder:
             if self._placer is None:
                 raise UnskippableRow(
                     f"the row has {'an image' if attachments[0].kind == 'image' else 'a video'}, but the "
-                    "model reads only text. Choose a vision-language model, or take the media out."
+                    f"model reads only text here. The families that take images are {IMAGE_FAMILIES}.\n"
+                    "Choose one of them, with its processor (preprocessor_config.json), or take the media out."
                 )
             placed = self._placer.locate(attachments, folders, findings.files)
         shown, chat = chat, self._escaped(chat, findings)

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from ...data.types import MediaCodec
+from ...data.types import IMAGE_FAMILIES, MediaCodec
 from ...recipe.data_config import DataConfig
 from ...runtime.errors import UserError
 from .base import Family
@@ -13,13 +13,22 @@ _FAMILIES = {
     "qwen2_vl": ("qwen2_vl", "Qwen2VL"),
     "qwen2_5_vl": ("qwen2_5_vl", "Qwen25VL"),
     "qwen3_vl": ("qwen3_vl", "Qwen3VL"),
+    "qwen3_vl_moe": ("qwen3_vl", "Qwen3VL"),
+    "qwen3_5": ("qwen3_5", "Qwen35"),
+    "qwen3_5_moe": ("qwen3_5", "Qwen35"),
     "idefics3": ("smolvlm", "SmolVLM"),
     "smolvlm": ("smolvlm", "SmolVLM"),
 }
+_TEXT_ONLY = {"gemma4": "Gemma 4", "mistral3": "Mistral 3", "llama4": "Llama 4"}
+"""Published with a vision tower. The packed path trains their language model, on text."""
 
 
 def has_tower(config: Any) -> bool:
     return getattr(config, "vision_config", None) is not None
+
+
+def is_text_only(config: Any) -> bool:
+    return getattr(config, "model_type", None) in _TEXT_ONLY
 
 
 def family_of(config: Any) -> Family | None:
@@ -31,11 +40,11 @@ def family_of(config: Any) -> Family | None:
 
 
 def _known_family(config: Any) -> Family | None:
-    """None for a text model."""
-    if (family := family_of(config)) is None and has_tower(config):
+    """None for a model that is given only text."""
+    if (family := family_of(config)) is None and has_tower(config) and not is_text_only(config):
         raise UserError(
             f"model.name is a vision model of the type {config.model_type!r}, and recipes know how to give "
-            "images only to Qwen2-VL, Qwen2.5-VL, Qwen3-VL and SmolVLM.\n"
+            f"images only to {IMAGE_FAMILIES}, and text to {', '.join(_TEXT_ONLY.values())}.\n"
             "Train it from Python, with your own dataset and collator."
         )
     return family
@@ -46,6 +55,8 @@ def make_codec(config: Any, processor: Any, data_config: DataConfig) -> MediaCod
     if (family := _known_family(config)) is None:
         return None
     if getattr(processor, "image_processor", None) is None:
+        if not family.needs_processor:
+            return None
         raise UserError(
             "The model takes images, but it came with a tokenizer and no image processor.\n"
             "Put the base model's preprocessor_config.json in its folder, or, in Python, pass the "
@@ -61,7 +72,11 @@ def patch_cost(config: Any, *, frozen: bool = False) -> float:
     text = config.get_text_config()
     head = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
     attention = 2 * head * (text.num_attention_heads + text.num_key_value_heads)
-    per_token = text.num_hidden_layers * text.hidden_size * (attention + 3 * text.intermediate_size)
+    if experts := getattr(text, "num_experts_per_tok", None):
+        inner = experts * text.moe_intermediate_size + getattr(text, "shared_expert_intermediate_size", 0)
+    else:
+        inner = text.intermediate_size
+    per_token = text.num_hidden_layers * text.hidden_size * (attention + 3 * inner)
     return family.work_per_patch() / per_token / (3 if frozen else 1)
 
 

@@ -32,6 +32,10 @@ class Family(ABC):
     """The arguments of the body that make it run the tower."""
     frame_axis = 0
     """Along which the inputs of frames are joined."""
+    needs_processor = True
+    """False for a family that is also trained on text alone, for which a tokenizer is enough."""
+    bidirectional = False
+    """Whether the tokens of an image attend to each other in both directions."""
 
     def __init__(self, config: Any) -> None:
         self.config, self.vision = config, config.vision_config
