@@ -20,7 +20,7 @@ PRIVATE = {
         _move_model_to_device _prepare_for_training _push_from_checkpoint _remove_unused_columns _run_epoch
         _save_checkpoint _total_loss_scalar _tr_loss _track_num_input_tokens _validate_args
     """,
-    "transformers.PreTrainedModel": "_from_config _no_split_modules _supports_attention_backend _supports_flash_attn",
+    "transformers.PreTrainedModel": "_from_config _no_split_modules",
     "transformers.core_model_loading.revert_weight_conversion": "_weight_conversions",
     "transformers.PreTrainedConfig": "_attn_implementation _commit_hash",
     "transformers.integrations.moe.grouped_mm_experts_forward": "_apply_gate _apply_post_expert_norm",
@@ -45,6 +45,7 @@ PRIVATE = {
     "torch.ops.aten": """
         _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward _scaled_mm
     """,
+    "torch.nn.attention.varlen": "_varlen_attn _varlen_attn_backward",
     "torch.testing": "_internal",
     "torch.utils": "_python_dispatch _pytree",
     "torch.utils._python_dispatch": "_disable_current_modes",

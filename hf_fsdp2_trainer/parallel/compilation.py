@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..models.mixers import is_mixer
 from ..recipe.sharding_config import ShardingConfig
 from ..runtime import console, ranks
 from ..runtime.compiler import why_no_compiler
@@ -41,7 +42,15 @@ def apply_compile(blocks: list[nn.Module], options: dict[str, Any]) -> None:
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_GRAPHS)
     # The backward pass is compiled with the forward pass, so that its failures are explained too.
     torch._functorch.config.force_non_lazy_backward_lowering = True
-    wrap_forward(blocks, lambda forward, _: _compiled(forward, options))
+    parts = [part for block in blocks for part in _around_mixers(block)]
+    wrap_forward(parts, lambda forward, _: _compiled(forward, options))
+
+
+def _around_mixers(module: nn.Module) -> list[nn.Module]:
+    """A recurrent layer loops over lengths that change at each pass, so only its neighbours can be compiled."""
+    if not any(map(is_mixer, module.modules())):
+        return [module] if any(True for _ in module.parameters()) else []
+    return [] if is_mixer(module) else [part for child in module.children() for part in _around_mixers(child)]
 
 
 def _compiled(forward: Forward, options: dict[str, Any]) -> Forward:

@@ -40,6 +40,11 @@ def attend_in_group(
     return (output if each * ranks == heads else output[:, :heads].contiguous())[None]
 
 
+def own_heads(values: Tensor, context: ContextGroup) -> Tensor:
+    """Of one value for each query head, those of the heads that this rank attends with."""
+    return pad(values, (0, -len(values) % context.size)).view(context.size, -1)[context.rank]
+
+
 def _by_rank(tensor: Tensor, copies: int, count: int, ranks: int) -> Tensor:
     """`[ranks, tokens, count * width]`, with each head there `copies` times."""
     rows = tensor.squeeze(0).transpose(0, 1)

@@ -87,10 +87,10 @@ def describe_stream(stream: StreamSetup, count: int, notes: list[str], runner: S
 
 
 def _show_notes(notes: list[str], runner: StepRunner) -> None:
+    why = runner.why_not_packed
+    _row("passes", f"one example at a time, not packed: {why}" if why else "packed, with no padding between examples")
     for note in notes:
         console.say(note)
-    if runner.why_not_packed:
-        console.say(f"Examples go through this model one at a time, not packed: {runner.why_not_packed}.")
 
 
 def _row(label: str, text: str) -> None:

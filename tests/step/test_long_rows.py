@@ -2,13 +2,10 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from hf_fsdp2_trainer.step import tiles
-from hf_fsdp2_trainer.step.attention_cpu import attend_on_cpu
 from tests import tiny
 from tests.step.test_attention_and_head import packed_losses, random_examples
 
@@ -36,8 +33,10 @@ class Watch(TorchDispatchMode):
         ("mistral", {"sliding_window": 700}),
         ("deepseek_v3", LATENT),
         ("llama", {"attention_dropout": 1e-9}),
+        ("gemma2", {"attn_logit_softcapping": 0.5, "num_key_value_heads": 4}),
+        ("gpt_oss", {"num_local_experts": 4, "layer_types": ["full_attention"]}),
     ],
-    ids=["causal", "window", "narrow values", "dropout"],
+    ids=["causal", "window", "narrow values", "dropout", "soft cap", "sinks"],
 )
 def test_no_tensor_is_tokens_by_tokens(tmp_path, family, changes):
     folder = tiny.save_model(tmp_path, family, num_hidden_layers=1, **changes)
@@ -49,18 +48,3 @@ def test_no_tensor_is_tokens_by_tokens(tmp_path, family, changes):
     assert watch.side <= tiles.TILE_TOKENS
     theirs = model(input_ids=example[None], labels=example[None]).loss
     torch.testing.assert_close((ours, grads), (theirs, torch.autograd.grad(theirs, weights)), atol=1e-6, rtol=1e-5)
-
-
-@settings(max_examples=25)
-@given(st.lists(st.integers(1, 20), min_size=1, max_size=3), st.none() | st.integers(1, 12))
-def test_the_compiled_blocks_operator_in_tiles(lengths, window):
-    torch.manual_seed(0)
-    inputs = [torch.randn(1, heads, sum(lengths), 8, requires_grad=True) for heads in (4, 2, 2)]
-    owners, places = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)), torch.arange(sum(lengths))
-    behind = places[:, None] - places
-    seen = (owners[:, None] == owners) & (behind >= 0) & (behind < (window or sum(lengths)))
-    theirs = torch.nn.functional.scaled_dot_product_attention(*inputs, seen, enable_gqa=True).transpose(1, 2)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tiles, "TILE_TOKENS", 4)
-        ours = attend_on_cpu(*inputs, torch.tensor([0, *lengths]).cumsum(0), None, window)[0]
-        torch.testing.assert_close(*[(each, torch.autograd.grad(each.sin().sum(), inputs)) for each in (ours, theirs)])

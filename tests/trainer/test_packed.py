@@ -106,12 +106,13 @@ def test_each_sharding_setting_gives_the_reference_run(llama, tmp_path, ranks, s
         ("qwen2", {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1}, None),
         ("mistral", {"sliding_window": 16}, None),
         ("gemma", {}, None),
-        ("gemma2", {"sliding_window": 16, "final_logit_softcapping": 2.0}, "its attention is soft-capped"),
+        ("gemma2", {"sliding_window": 16, "final_logit_softcapping": 2.0}, None),
         ("gemma3_text", {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}, None),
         ("granite", {"logits_scaling": 3.0}, None),
         ("mixtral", {"num_local_experts": 4}, None),
-        ("phimoe", {"num_local_experts": 2, "sliding_window": 16}, "its sliding window is only in its mask"),
-        ("mamba", {"state_size": 4}, "it has recurrent"),
+        ("phimoe", {"num_local_experts": 2, "sliding_window": 16}, None),
+        ("mamba", {"state_size": 4}, None),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "its rotary frequencies depend"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -120,7 +121,7 @@ def test_families(tmp_path, capfd, family, changes, said):
     assert_as_reference(folder, tmp_path / "out", 2)
     output = capfd.readouterr().err
     assert output.count("not packed") == bool(said)
-    assert (said or "") in output
+    assert (said or "packed, with no padding") in output
     assert "whole logits" not in output
 
 

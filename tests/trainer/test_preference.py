@@ -19,7 +19,7 @@ from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ObjectiveConfig, Sharding
 from hf_fsdp2_trainer.runtime import ranks
 from hf_fsdp2_trainer.runtime.errors import UserError
 from hf_fsdp2_trainer.step import head
-from tests import pair_reference, reference, tiny, tiny_vision
+from tests import architectures, pair_reference, reference, tiny, tiny_vision
 from tests.parts import part
 from tests.ranks import run_ranks
 from tests.trainer.test_packed import LINEARS
@@ -216,16 +216,24 @@ def test_with_other_options(llama, tmp_path, count, options):
     run_ranks(count, lambda: check(llama, tmp_path, DPO, **options) and None)
 
 
-@pytest.mark.parametrize("family", ["gemma2", slow("mamba"), slow("qwen2_vl")])
+@pytest.mark.parametrize("family", ["bloom", slow("rwkv"), slow("qwen2_vl")])
 def test_a_model_that_cannot_be_packed(tmp_path, capfd, family):
     if family == "qwen2_vl":
         rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0, "mrope_section": [4, 2, 2]}
         folder = tiny_vision.save_vision_model(tmp_path / "model", text={"rope_parameters": rope})
         rows = vision_pairs(tmp_path)
     else:
-        folder, rows = tiny.save_model(tmp_path / "model", family, sliding_window=16, state_size=4), ROWS[:5]
+        folder, rows = tiny.save_model(tmp_path / "model", family), ROWS[:5]
     run_ranks(2, lambda: check(folder, tmp_path / "out", DPO, rows, data={"max_length": 1024}) and None)
     assert "not packed" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", slow("gpt_oss"), slow("mamba")])
+def test_a_shared_prompt_in_layers_that_need_whole_examples(tmp_path, capfd, family):
+    folder = architectures.save(tmp_path / "model", family)
+    frozen, model = (AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager") for _ in range(2))
+    run_ranks(2, lambda: check(folder, tmp_path / "out", DPO, ROWS[:5], model=model, frozen=frozen) and None)
+    assert "not packed" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("case", [slow("mixed"), "nf4", slow("named nf4")])

@@ -1,0 +1,124 @@
+"""One step of each architecture on two ranks, against the stock model on one example at a time."""
+
+import gc
+import json
+import os
+import traceback
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from transformers import AutoConfig, TrainerCallback, TrainingArguments
+
+from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ShardingConfig
+from hf_fsdp2_trainer.models.packable import why_not_packable
+from hf_fsdp2_trainer.runtime.errors import UserError
+from tests import architectures, reference, tiny
+from tests.ranks import Ranks
+
+ROWS = tiny.chats(8, seed=1)
+TOKENIZER = tiny.byte_tokenizer()
+EXAMPLES = [reference.tokenise(TOKENIZER, row) for row in ROWS]
+LOSS_TOLERANCE, GRADIENT_TOLERANCE = 1e-5, 1e-4
+SOUND = ("packed", "unpacked", "refused", "not built")
+
+
+class Outcome(NamedTuple):
+    status: str
+    """One of `SOUND`, or `wrong` or `crashed`."""
+    detail: str = ""
+    gradient_error: float | None = None
+
+
+class KeepGradients(TrainerCallback):
+    def on_pre_optimizer_step(self, args, state, control, model, **_):
+        grads = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+        self.gradients = {name: getattr(grad, "full_tensor", grad.clone)() for name, grad in grads.items()}
+
+
+def stock_step(folder):
+    """The loss and the gradients, with eager attention."""
+    kind = architectures.stock_class(AutoConfig.from_pretrained(folder))
+    model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").train()
+    loss = reference.mean_loss(model, EXAMPLES, backward=True)
+    return loss, {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+
+
+def our_step(folder, *, args=(), **sharding):
+    """The same, and why the model is not packed. Call it inside a rank."""
+    gc.freeze()  # each train() collects garbage, which takes longer than the step does
+    settings = {"max_steps": 1, "max_grad_norm": 0, "save_strategy": "no", "disable_tqdm": True, **dict(args)}
+    kept = KeepGradients()
+    trainer = FSDP2Trainer(
+        str(folder),
+        TrainingArguments(str(folder / "out"), **settings),
+        train_dataset=ROWS,
+        data=DataConfig(batch_size=len(ROWS), shuffle=False, micro_batch_tokens=256, max_length=128),
+        sharding=ShardingConfig(**sharding),
+        callbacks=[kept],
+    )
+    return trainer.train().training_loss, kept.gradients, why_not_packable(trainer.model)
+
+
+def gradient_error(ours, theirs):
+    """The largest of each weight's error over its own gradient's norm, and that weight's name.
+
+    A thousandth of the whole norm is added to the divisor, for gradients that are zero but for rounding.
+    """
+    floor = 1e-3 * sum(grad.square().sum() for grad in theirs.values()).sqrt()
+    zero = torch.zeros(())
+    errors = {
+        name: (ours.get(name, zero) - theirs.get(name, zero)).norm() / (theirs.get(name, zero).norm() + floor)
+        for name in {*ours, *theirs}
+    }
+    return max((error.nan_to_num(torch.inf).item(), name) for name, error in errors.items())
+
+
+def compare(folder, expected, **options):
+    """Call it inside a rank. `expected` is what `stock_step` returned, or None where the stock model takes no text."""
+    try:
+        loss, gradients, why = our_step(folder, **options)
+    except UserError as error:
+        return Outcome("refused", str(error).splitlines()[0].replace(str(folder), folder.name))
+    if expected is None:
+        return Outcome("wrong", "it trains, and the stock model fails on the same examples")
+    error, name = gradient_error(gradients, expected[1])
+    if error > GRADIENT_TOLERANCE or not abs(loss - expected[0]) <= LOSS_TOLERANCE * expected[0]:
+        return Outcome("wrong", f"loss {loss:.6f} for {expected[0]:.6f}, and {name} is off by {error:.1e}", error)
+    return Outcome("unpacked" if why else "packed", why or "", error)
+
+
+def sweep(names, root):
+    """Each name's outcome. One pair of ranks runs them all, and a new pair goes on after a crash."""
+    outcomes, expected = {}, {}
+    for name in names:
+        try:
+            architectures.save(root / name, name)
+        except ImportError as error:
+            outcomes[name] = Outcome("not built", " ".join(str(error).split()).partition(" but ")[0])
+            continue
+        expected[name] = None if name in architectures.NOT_FOR_TEXT else stock_step(root / name)
+    while waiting := [name for name in names if name not in outcomes]:
+        ranks = Ranks(2, lambda waiting=waiting: _on_a_rank(root, waiting, expected))
+        codes = ranks.exit_codes(timeout=60 + 20 * len(waiting))
+        for name in waiting:
+            found = [Outcome(*json.loads(file.read_text())) for file in sorted(root.glob(f"{name}/outcome-*.json"))]
+            unsound = [outcome for outcome in found if outcome.status not in SOUND]
+            whole = len(found) == 2
+            outcomes[name] = (unsound or (found if whole else [Outcome("crashed", f"exit codes {codes}")]))[0]
+            if outcomes[name].status == "crashed":
+                break
+    return {name: outcomes[name] for name in names}
+
+
+def _on_a_rank(root, names, expected):
+    for name in names:
+        try:
+            outcome = compare(root / name, expected[name])
+        except Exception:
+            outcome = Outcome("crashed", traceback.format_exc())
+        Path(root, name, f"outcome-{os.environ['RANK']}.json").write_text(json.dumps(outcome))
+        if outcome.status == "crashed":
+            return
+        dist.barrier()
