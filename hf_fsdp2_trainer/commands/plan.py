@@ -26,7 +26,7 @@ def run(recipe: Recipe, *, json: bool = False, fit: bool = False) -> int:
 
 def _search(plan: Plan) -> tuple[Plan, str, dict[str, Any]]:
     """The plan to show, what to say under it, and what to add to its JSON."""
-    search = Search(plan)
+    search = Search(plan, report=lambda tried: say(wording.trial(tried)))
     found = search.best()
     if found is None:
         more = search.fewest_gpus()

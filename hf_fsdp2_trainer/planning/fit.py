@@ -6,7 +6,7 @@ and the first way that can fit is taken. What is done with activations is then c
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain, pairwise, takewhile
 from typing import Any
@@ -23,6 +23,7 @@ _CHECKPOINTING, _OFFLOAD = "sharding.activation_checkpointing", "sharding.activa
 _TOKENS, _RESHARD = "data.micro_batch_tokens", "sharding.reshard_after_forward"
 _REPLICAS, _CPU, _GPUS = "sharding.replicas", "sharding.cpu_offload", "hardware.gpus"
 _CONTEXT, _CHUNK = "sharding.context_parallel", "sharding.mlp_chunk_tokens"
+_BLOCKS = "sharding.checkpointed_blocks"
 
 CHANGES_NUMBERS = {
     "training.optim": "8-bit optimizer states",
@@ -32,11 +33,15 @@ CHANGES_NUMBERS = {
 MOST_GPUS = 1024
 _CHUNKS, _LEAST_CHUNK = 8, 512  # with so many chunks, the peak is no longer in the MLP
 _WORTH_IT = 0.97  # a setting is changed for speed only if the step then takes under this share of the time
+_WORTH_SPARING = 0.99  # the same for checkpointing fewer blocks, which costs nothing but spare memory
+_MOST_GUESSES = 4  # at how many blocks to checkpoint
 
 
 class Search:
-    def __init__(self, plan: Plan) -> None:
-        self.job, self._model = plan.job, plan.trace
+    """`report` is given each plan as it is traced."""
+
+    def __init__(self, plan: Plan, report: Callable[[Plan], None] = lambda _: None) -> None:
+        self.job, self._model, self._report = plan.job, plan.trace, report
         self._heads = getattr(self.job.config.get_text_config(), "num_attention_heads", 1)
         self._tried: dict[frozenset[Any], Plan] = {frozenset(): plan}
 
@@ -45,6 +50,7 @@ class Search:
         key = frozenset(overrides.items())
         if key not in self._tried:
             self._tried[key] = replace(Plan.of(self.job.changed(overrides)), overrides=overrides)
+            self._report(self._tried[key])
         return self._tried[key]
 
     def best(self, gpus: int | None = None) -> Plan | None:
@@ -122,6 +128,7 @@ class Search:
         """With room for one example. Activations are offloaded, unless it is only the host that then has no room."""
         tokens = math.ceil(self.job.longest / group)
         settings = {**storage, _REPLICAS: 1, _RESHARD: True, _CHECKPOINTING: "full", _OFFLOAD: True, _CONTEXT: group}
+        settings[_BLOCKS] = None
         if self.job.data.micro_batch_tokens:
             settings[_TOKENS] = tokens
         chunk = max(_LEAST_CHUNK, 2 ** (tokens // _CHUNKS).bit_length() // 2)
@@ -162,14 +169,14 @@ class Search:
         return lean
 
     def _fastest(self, storage: dict[str, Any]) -> Plan | None:
-        lean = self._leanest(storage)
-        if not lean.fits:
-            return None
         # From the job's own settings, where they fit, so that as few as possible change.
-        gpus, sharding = lean.job.hardware.gpus, self.job.sharding
-        best = self._try(storage) if gpus % math.lcm(sharding.replicas, sharding.context_parallel) == 0 else None
-        if best is None or not best.fits:
-            best = self._plainest(storage, lean)
+        gpus, sharding = storage.get(_GPUS, self.job.hardware.gpus), self.job.sharding
+        best = self._tried[frozenset()]
+        if not best.fits or any(self.job.value(key) != value for key, value in storage.items()):
+            if not (lean := self._leanest(storage)).fits:
+                return None
+            divides = gpus % math.lcm(sharding.replicas, sharding.context_parallel) == 0
+            best = own if divides and (own := self._try(storage)).fits else self._plainest(storage, lean)
         # With larger micro-batches a step may no longer wait, and then gains from less checkpointing after all.
         stages = (self._activation_options, self._token_options, self._activation_options, self._traffic_options)
         for options in (self._group_options, *stages):
@@ -180,11 +187,29 @@ class Search:
                     break
                 if other.speed().step_seconds < _WORTH_IT * best.speed().step_seconds:
                     best = other
-        return best
+        return self._with_fewer_checkpointed(best)
+
+    def _with_fewer_checkpointed(self, plan: Plan) -> Plan:
+        """Memory grows about evenly with the blocks that are not checkpointed, so a few guesses find the most."""
+        sharding, blocks = plan.job.sharding, plan.trace.blocks
+        if sharding.activation_checkpointing == "none" or sharding.activation_offload:
+            return plan
+        start = blocks if sharding.checkpointed_blocks is None else min(sharding.checkpointed_blocks, blocks)
+        best, count, too_few = plan, start, -1
+        each = (1 + FRAGMENTATION) * plan.block_bytes
+        for _ in range(_MOST_GUESSES):
+            guess = max(count - int(best.spare_bytes // max(each, 1)), too_few + 1)
+            # Computing a block again is at most a third of its time.
+            if guess >= count or (start - guess) / blocks / 3 < 1 - _WORTH_SPARING:
+                break
+            other = self._try(plan.overrides | {_BLOCKS: guess})
+            each = (best.spare_bytes - other.spare_bytes) / (count - guess)
+            best, count, too_few = (other, guess, too_few) if other.fits else (best, count, guess)
+        return best if best.speed().step_seconds < _WORTH_SPARING * plan.speed().step_seconds else plan
 
     def _group_options(self, plan: Plan) -> list[dict[str, Any]]:
         """Where a step has fewer examples than there are groups, larger groups put the idle GPUs to work."""
-        job, examples = plan.job, plan.job.data.batch_size or math.inf
+        job, examples = plan.job, plan.busy_groups
         sizes = [size for size in self._group_sizes(plan.overrides) if size >= job.sharding.context_parallel]
         wanted = [size for smaller, size in pairwise(sizes) if examples < job.hardware.gpus // smaller]
         return [
@@ -194,7 +219,10 @@ class Search:
     @staticmethod
     def _activation_options(plan: Plan) -> list[dict[str, Any]]:
         """Each needs more memory than the one before."""
-        return [{_CHECKPOINTING: mode, _OFFLOAD: False} for mode in ("full", "selective", "none")]
+        # What a block has at its fullest is under three times what it keeps. That spares a hopeless trace.
+        hopeless = plan.trace.blocks * plan.block_bytes / 3 > plan.spare_bytes + plan.breakdown[ACTIVATIONS]
+        modes = ("full", "selective") if hopeless else ("full", "selective", "none")
+        return [{_CHECKPOINTING: mode, _OFFLOAD: False, _BLOCKS: None} for mode in modes]
 
     @staticmethod
     def _token_options(plan: Plan) -> list[dict[str, Any]]:

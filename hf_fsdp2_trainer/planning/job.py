@@ -1,6 +1,7 @@
 """What a plan is made from: a recipe's settings and the model's config.json."""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -40,6 +41,10 @@ class Job(Recipe):
     def has_adapters(self) -> bool:
         return self.lora is not None or self.source.adapter is not None
 
+    def compiles(self, gpu: bool = True) -> bool:
+        """A plan assumes that a GPU's machine has a compiler."""
+        return gpu if self.sharding.compile == "auto" else bool(self.sharding.compile)
+
     @property
     def budget(self) -> int:
         """Tokens in one micro-batch, over all ranks that share it."""
@@ -69,10 +74,13 @@ class Job(Recipe):
         return getattr(value, "value", value)  # the optimizer's name is an enum
 
     def changed(self, overrides: Overrides) -> "Job":
-        job = self
+        """A section changes all at once, since its keys are checked against each other."""
+        job, sections = self, defaultdict[str, dict[str, Any]](dict)
         for key, value in overrides.items():
             section, name = key.split(".")
-            old, new = getattr(job, section), {name: value}
+            sections[section][name] = value
+        for section, new in sections.items():
+            old = getattr(job, section)
             job = replace(job, **{section: old | new if section == "training" else replace(old, **new)})
         return job
 

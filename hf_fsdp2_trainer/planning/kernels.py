@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
+from .fakes import tensors_in
 from .timeline import ALL_TO_ALL
 
 _VARLEN, _VARLEN_BACKWARD = "_varlen_attn", "_varlen_attn_backward"
@@ -20,7 +21,14 @@ COLLECTIVES = {
 }
 
 
+THIN = 100
+"""Operations for each byte, below which a product waits for memory on any card. LoRA's products are like this."""
+
+
 def matmul_flops(func: Any, args: Any, kwargs: Any, result: Any) -> float:
+    if func._opname == "_grouped_mm":  # each row meets only its own expert, wherever the groups end
+        left, right = args[:2]
+        return 2 * left.shape[-2:].numel() * right.shape[-1] * (len(left) if left.ndim == right.ndim == 3 else 1)
     packet = torch.ops.aten.addmm if func is torch.ops.aten.addmm_.default else func.overloadpacket
     return flop_registry[packet](*args, **kwargs, out_val=result) if packet in flop_registry else 0
 
@@ -39,6 +47,23 @@ def attention_flops(name: str, args: Any, kwargs: Any) -> float:
     else:
         return 0
     return (10 if name.endswith("backward") else 4) * pairs * query.shape[-1] / (2 if causal else 1)
+
+
+def read_and_written(func: Any, args: Any, kwargs: Any, result: Any) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """The tensors that a kernel goes through."""
+    name, inputs, outputs = func._opname, tensors_in([args, kwargs]), tensors_in(result)
+    if name == "all_gather_copy_in":  # it is given the whole buffer, and writes one rank's part
+        return args[0], outputs[:1]
+    if name in ("copy_", "_foreach_copy_"):  # the target is not read
+        return tensors_in(args[1]), tensors_in(args[0])
+    if name == "_fused_adamw_":  # it may unscale the gradients too, and is never asked to
+        return inputs, [*args[0], *args[2], *args[3]]
+    if name.endswith("_like") or name.startswith("new_"):
+        return [], outputs
+    if not outputs:  # it works in place, on lists
+        given = zip(func._schema.arguments, args, strict=False)
+        return inputs, tensors_in([value for each, value in given if each.alias_info and each.alias_info.is_write])
+    return inputs, outputs
 
 
 def gpu_scratch(name: str, args: Any) -> int:

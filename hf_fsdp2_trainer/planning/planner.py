@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from ..runtime.errors import UserError
 from ..runtime.gpus import GPUS, Gpu
 from .job import Job
 from .speed import Batch, Speed, estimate
-from .timeline import ALL_TO_ALL, peak
+from .timeline import ACTIVATIONS, ALL_TO_ALL, peak, rise
 from .trace import Trace, trace
 
 GIB = 2**30
@@ -23,6 +24,8 @@ FRAGMENTATION = 0.05
 PROCESS_BYTES = 4 * GIB
 """On the host, for each rank: Python, the CUDA libraries and the loader."""
 _SAVE_SHARE = 0.8  # of the host's free memory, which the trainer will take for a save's copy
+LONGEST_SHARE = 3 / 4
+"""Of `max_length`: what the longest example of a step is taken to have, where `batch_tokens` sets the batch."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,12 @@ class Plan:
 
     @classmethod
     def of(cls, job: Job) -> "Plan":
+        if job.sharding.fp8 and (card := job.hardware.card) and not card.fp8_flops:
+            remedy = "Set it to false" if isinstance(job.hardware.gpu, str) else "Add fp8_tflops to its rates"
+            raise UserError(
+                f"sharding.fp8 can't be used on hardware.gpu ({job.hardware.gpu_name}), which has no float8.\n"
+                f"{remedy}, or name a newer card."
+            )
         return cls(job, trace(job))
 
     @cached_property
@@ -53,6 +62,11 @@ class Plan:
     @property
     def peak_bytes(self) -> int:
         return sum(self.breakdown.values())
+
+    @property
+    def block_bytes(self) -> int:
+        """The most that one block adds to the activations at any moment."""
+        return max((rise(span, ACTIVATIONS) for span in self.trace.spans if span.in_block), default=0)
 
     @property
     def reserve_bytes(self) -> int:
@@ -95,11 +109,23 @@ class Plan:
     @property
     def batch(self) -> Batch:
         """With no data to look at, a `batch_size` counts the longest examples."""
-        data, groups = self.job.data, self.job.hardware.gpus // self.job.sharding.context_parallel
-        count, length = (data.batch_size, self.job.longest) if data.batch_size else (data.batch_tokens or 0, 1)
-        fullest = math.ceil(count / groups) * length
+        data, longest = self.job.data, self.job.longest
+        count, length = (data.batch_size, longest) if data.batch_size else (data.batch_tokens or 0, 1)
+        # An example is not divided among groups, so a step lasts at least as long as its longest.
+        fullest = max(math.ceil(count / self.groups) * length, min(count * length, int(LONGEST_SHARE * longest)))
         passes = math.ceil(fullest / self.trace.tokens)
         return Batch(count * length, passes, fullest / passes / self.trace.tokens)
+
+    @property
+    def groups(self) -> int:
+        """How many micro-batches run at a time."""
+        return self.job.hardware.gpus // self.job.sharding.context_parallel
+
+    @property
+    def busy_groups(self) -> float:
+        """How many of them a step has work for. It may be more than there are."""
+        data = self.job.data
+        return data.batch_size or max(1, (data.batch_tokens or 0) / (LONGEST_SHARE * self.job.longest))
 
     @property
     def traffic(self) -> dict[str, int]:
@@ -109,7 +135,7 @@ class Plan:
         for span in self.trace.spans:
             for transfer, count in span.work.sent.items():
                 sent[transfer.name] += int(
-                    count * batch.runs(span) * (batch.fill if transfer.name == ALL_TO_ALL else 1)
+                    count * batch.runs(span) * (batch.fill if transfer.blocking else 1)
                 )
             sent["host"] += int(span.work.link_bytes * batch.runs(span))
         return {name: sent[name] for name in ("all_gather", "reduce_scatter", "all_reduce", ALL_TO_ALL, "host")}
@@ -117,7 +143,7 @@ class Plan:
     def speed(self, gpu: Gpu | None = None, batch: Batch | None = None, trace: Trace | None = None) -> Speed:
         """On the job's GPU. Settings for a job that names none are ranked on an H100."""
         job = self.job
-        gpu = gpu or GPUS[job.hardware.gpu or "H100"]
+        gpu = gpu or job.hardware.card or GPUS["H100"]
         return estimate(
-            (trace or self.trace).spans, batch or self.batch, job.hardware, gpu, compiled=job.sharding.compile
+            (trace or self.trace).spans, batch or self.batch, job.hardware, gpu, compiled=job.compiles()
         )

@@ -13,10 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..parallel.activation_offload import host_buffer
 from . import kernels
+from .casts import Casts
 from .fakes import tensors_in
 from .timeline import ACTIVATIONS, GATHERED, GRADIENTS, OPTIMIZER, WEIGHTS, Allocation, Span, Transfer
 
-_FSDP, _HOST_BUFFER, _SHAPES_ONLY = "fsdp", "host buffer", "shapes only"
+_FSDP, _FLOAT8, _HOST_BUFFER, _SHAPES_ONLY = "fsdp", "float8", "host buffer", "shapes only"
 
 
 def _caller() -> str | None:
@@ -28,6 +29,8 @@ def _caller() -> str | None:
             return _HOST_BUFFER
         if code.co_filename.endswith(("_fsdp_collectives.py", "_fsdp_param.py", "_fsdp_param_group.py")):
             return _FSDP
+        if code.co_filename.endswith(("float8_scaling_utils.py", "float8_ops.py")):
+            return _FLOAT8
         if code.co_filename.endswith("_sharding_prop.py"):  # DTensor tries an operation at its global size
             return _SHAPES_ONLY
         frame = frame.f_back
@@ -37,8 +40,9 @@ def _caller() -> str | None:
 class Recorder(TorchDispatchMode):
     """Everything is traced on the CPU device. On a `gpu`, the recorder tells host from device by purpose."""
 
-    def __init__(self, *, gpu: bool, cpu_offload: bool, head_shape: Any) -> None:
+    def __init__(self, *, gpu: bool, cpu_offload: bool, head_shape: Any, compiled: bool = False) -> None:
         super().__init__()
+        self._casts = Casts(self._allocation, compiled=compiled)
         self._head_shape = head_shape  # the loss sums the head's whole gradient in a tensor of its own
         self.gpu, self.offload = gpu, gpu and cpu_offload
         self.spans = [Span("load")]
@@ -52,6 +56,7 @@ class Recorder(TorchDispatchMode):
 
     def begin(self, span: Span) -> None:
         self._look_for_resizes()
+        self._casts.begin()
         self.spans.append(span)
 
     def finish(self) -> list[Span]:
@@ -170,22 +175,40 @@ class Recorder(TorchDispatchMode):
     # Work
 
     def _count(self, func: Any, args: Any, kwargs: Any, result: Any, inputs: Any, caller: str | None) -> None:
-        name, work, outputs = func._opname, self.spans[-1].work, tensors_in(result)
+        name, work, updating = func._opname, self.spans[-1].work, self.phase == "update"
         if name in kernels.COLLECTIVES:
-            self._count_collective(name, args)
+            self._count_collective(name, args, blocking=caller != _FSDP)
+            work.launches += 1
         elif flops := kernels.attention_flops(name, args, kwargs):
             work.attention_flops += flops
+            work.launches += 1
         elif flops := kernels.matmul_flops(func, args, kwargs, result):
-            if inputs[-1].dtype == torch.float32:
-                work.fp32_flops += flops
-            else:
-                work.matmul_flops += flops
-        elif "empty" not in name and name != "_unsafe_view":
-            if name == "all_gather_copy_in":  # it is given the whole buffer, and writes one rank's part
-                inputs, outputs = args[0], outputs[:1]
-            elif name in ("copy_", "_foreach_copy_"):  # the target is not read
-                inputs, outputs = tensors_in(args[1]), tensors_in(args[0])
-            self._count_bytes(inputs, outputs, by_weights=caller == _FSDP or self.phase == "update")
+            self._count_product(flops, inputs, tensors_in(result))
+        elif "empty" in name or name == "_unsafe_view" or (updating and name.startswith("zeros")):
+            return  # no kernel, or the optimizer's states, which only the first step makes
+        elif caller == _FLOAT8:
+            self._casts.count(work, inputs, tensors_in(result))
+        elif caller == _FSDP and name == "add_":
+            work.summed_bytes += args[0].nbytes
+            work.summed_on_host = self.offload
+        else:
+            by_weights = caller == _FSDP or updating or name == "nf4_unpack"
+            self._count_bytes(*kernels.read_and_written(func, args, kwargs, result), by_weights=by_weights)
+
+    def _count_product(self, flops: float, inputs: Any, outputs: Any) -> None:
+        work, moved = self.spans[-1].work, sum(tensor.nbytes for tensor in [*inputs, *outputs])
+        factors = [tensor for tensor in inputs if tensor.is_floating_point() and tensor.ndim > 1]
+        work.launches += 1
+        if in_float8 := factors[0].itemsize == 1:
+            self._casts.count_product(work, factors[:2])
+        if flops < kernels.THIN * moved and factors[0].dtype != torch.float32:
+            work.unfused_bytes += moved
+        elif in_float8:
+            work.fp8_flops += flops
+        elif factors[0].dtype == torch.float32:
+            work.fp32_flops += flops
+        else:
+            work.matmul_flops += flops
 
     def _count_bytes(self, inputs: Any, outputs: Any, *, by_weights: bool) -> None:
         work = self.spans[-1].work
@@ -194,7 +217,7 @@ class Recorder(TorchDispatchMode):
             sum(each.nbytes for each in side if getattr(self._allocation(each), "on_host", False))
             for side in (inputs, outputs)
         )
-        if read and (written or self.phase == "update"):
+        if (read and written) or ((read or written) and self.phase == "update"):
             work.host_bytes += moved
         elif read or written:
             work.link_bytes += read + written
@@ -202,14 +225,16 @@ class Recorder(TorchDispatchMode):
                 self._borrow(GATHERED, read)
         elif by_weights:
             work.weight_bytes += moved
+            work.launches += 1
         else:
             work.memory_bytes += moved
+            work.elementwise_launches += 1
 
-    def _count_collective(self, name: str, args: Any) -> None:
+    def _count_collective(self, name: str, args: Any, *, blocking: bool) -> None:
         kind, buffer, group = kernels.COLLECTIVES[name]
         members = dist.get_process_group_ranks(dist.ProcessGroup.unbox(args[group]))
         if (count := len(members)) > 1:
-            transfer, work = Transfer(kind, count, members[1] - members[0]), self.spans[-1].work
+            transfer, work = Transfer(kind, count, members[1] - members[0], blocking), self.spans[-1].work
             whole = sum(tensor.nbytes for tensor in tensors_in(args[buffer]))
             laps = 2 if kind == "all_reduce" else 1
             work.sent[transfer] += whole * (count - 1) // count * laps

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 WEIGHTS, GRADIENTS, OPTIMIZER = "weights", "gradients", "optimizer"
@@ -30,6 +31,8 @@ class Transfer(NamedTuple):
     name: str
     ranks: int
     stride: int
+    blocking: bool = False
+    """It carries activations, and the block waits for it. FSDP's own run beside the arithmetic."""
 
 
 @dataclass
@@ -37,12 +40,21 @@ class Work:
     """Arithmetic and bytes moved, on one rank."""
 
     matmul_flops: float = 0
+    fp8_flops: float = 0
     fp32_flops: float = 0
     attention_flops: float = 0
     memory_bytes: float = 0
-    """Read and written by everything but matrix products and attention, in proportion to the tokens."""
+    """Read and written by elementwise kernels, which a compiler fuses, in proportion to the tokens."""
+    unfused_bytes: float = 0
+    """The same for what is counted as it will run: float8's casts, and products too thin to be bound by arithmetic."""
     weight_bytes: float = 0
-    """The same for what does not depend on the tokens: FSDP's copies, and the optimizer."""
+    """The same for what does not depend on the tokens: FSDP's copies, casts of weights, and the optimizer."""
+    summed_bytes: float = 0
+    """Of gradient shards that are added to those of the micro-batch before."""
+    summed_on_host: bool = False
+    launches: float = 0
+    """Kernels, but for the elementwise ones."""
+    elementwise_launches: float = 0
     link_bytes: float = 0
     """Between the GPU and the host."""
     host_bytes: float = 0
@@ -67,6 +79,12 @@ class Span:
 def _pinned_size(size: int) -> int:
     """PyTorch's allocator for pinned memory rounds up to a power of two."""
     return 1 << (size - 1).bit_length() if size else 0
+
+
+def rise(span: Span, kind: str) -> int:
+    """How far the device's bytes of one kind get above those at the start of the span."""
+    changes = (after - before for each, before, after in span.changes if each.kind == kind and not each.on_host)
+    return max(accumulate(changes, initial=0))
 
 
 def peak(spans: list[Span], *, on_host: bool) -> dict[str, int]:

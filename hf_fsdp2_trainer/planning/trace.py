@@ -31,8 +31,10 @@ from ..weights.shards import model_tensors
 from .fakes import fake_cluster, tensors_in
 from .job import Job
 from .recorder import Recorder
-from .shrink import STAND_IN, part_of_stack, shrink
+from .shrink import part_of_stack, shrink, unshrunk
 from .timeline import GRADIENTS, OPTIMIZER, WEIGHTS, Span, Work
+
+_MEDIA = {"pixel_values_videos": "video", "pixel_values": "images"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,10 @@ class Trace:
     checkpoint_bytes: int
     tokens: int
     """In each micro-batch, over all ranks that share it."""
-    with_images: bool
+    media: str | None
+    """What the micro-batches are filled with: `images`, `video` or neither."""
+    blocks: int
+    """Of the decoder."""
     splittable: bool
     """Whether the model takes `context_parallel`."""
     chunkable: bool
@@ -62,12 +67,13 @@ def trace(job: Job, *, gpu: bool = True, whole: bool = False, scoring: bool = Fa
     sharding = replace(job.sharding, compile=False, precision="mixed" if gpu and precision == "auto" else precision)
     adapters, source = job.peft_config(), job.source
     try:
-        config, repeats = (job.config, {}) if whole else shrink(job)
+        small = unshrunk(job) if whole else shrink(job)
+        config, sharding = small.config, replace(sharding, checkpointed_blocks=small.checkpointed_blocks)
         with fake_cluster(job.hardware.gpus, sharding.replicas, sharding.context_parallel) as layout:
             sharded = assemble(
                 config, sharding, layout, peft_config=adapters, packed=True, freeze=job.model.freeze, source=source
             )
-            return _record(job, sharded, repeats, gpu, scoring)
+            return _record(job, sharded, small.counts, gpu, scoring)
     except Failure:
         raise
     except Exception as error:
@@ -79,20 +85,23 @@ def trace(job: Job, *, gpu: bool = True, whole: bool = False, scoring: bool = Fa
         ) from error
 
 
-def _record(job: Job, sharded: ShardedModel, repeats: dict[str, int], gpu: bool, scoring: bool) -> Trace:
+def _record(job: Job, sharded: ShardedModel, counts: dict[str, list[int]], gpu: bool, scoring: bool) -> Trace:
     model, group = sharded.model.train(not job.objective.pairs), sharded.layout.context
     sharded.load(skip=model_tensors(model).keys())
     stand_ins = {
-        stack[STAND_IN]: repeats[part] for stack in sharded.stacks if (part := part_of_stack(model, stack)) in repeats
+        block: count
+        for stack in sharded.stacks
+        for block, count in zip(stack, counts.get(part_of_stack(model, stack), ()), strict=False)
     }
     copies = dict.fromkeys(model.parameters(), 1)
     copies |= {weight: count for block, count in stand_ins.items() for weight in block.parameters()}
     trained = [weight for weight in copies if weight.requires_grad]
     runner = StepRunner(sharded, AnswerLogProbs(group) if scoring else objective_of(job.objective, group), flash=gpu)
-    batch = Cutter.of(sharded).piece(_heaviest_batch(job, packed=not runner.why_not_packed))
+    row = _heaviest_batch(job, packed=not runner.why_not_packed, compiled=job.compiles(gpu))
+    batch = Cutter.of(sharded).piece(row)
 
-    head = own_weight(runner.head.module)
-    recorder = Recorder(gpu=gpu, cpu_offload=sharded.sharding.cpu_offload, head_shape=getattr(head, "shape", None))
+    head = getattr(own_weight(runner.head.module), "shape", None)
+    recorder = Recorder(gpu=gpu, cpu_offload=job.sharding.cpu_offload, head_shape=head, compiled=job.compiles(gpu))
     for weight, count in copies.items():
         recorder.hold(weight._local_tensor)
         recorder.label([weight], WEIGHTS, count)
@@ -117,7 +126,8 @@ def _record(job: Job, sharded: ShardedModel, repeats: dict[str, int], gpu: bool,
         trainable_parameters=_count(copies, trained),
         checkpoint_bytes=saved,
         tokens=tokens,
-        with_images="pixel_values" in batch.inputs,
+        media=next((kind for key, kind in _MEDIA.items() if key in row.inputs), None),
+        blocks=sum(stand_ins.get(block, 1) for block in sharded.language_blocks),
         splittable=not runner.why_not_packed,
         chunkable=not why_not_chunkable(model, sharded.language_blocks),
     )
@@ -153,7 +163,7 @@ def _count(copies: dict[Any, int], weights: Iterable[Any]) -> int:
     return sum(copies[weight] * torch.Size(nf4.source_shape(weight)).numel() for weight in weights)
 
 
-def _heaviest_batch(job: Job, *, packed: bool) -> MicroBatch:
+def _heaviest_batch(job: Job, *, packed: bool, compiled: bool) -> MicroBatch:
     """The token budget, filled with the longest examples. All tokens are labels, and all may be images."""
     longest = min(job.data.max_length, job.budget)
     total = min(job.budget, (job.data.batch_size or job.budget) * job.longest)
@@ -168,7 +178,7 @@ def _heaviest_batch(job: Job, *, packed: bool) -> MicroBatch:
     if not packed:
         return as_two_rows(batch) if job.objective.pairs else batch
     # The heaviest pair shares next to nothing, and attention still makes its copies.
-    return replace(batch, prefixes=SharedPrefixes.of_nothing(total)) if job.sharding.compile or batch.pairs else batch
+    return replace(batch, prefixes=SharedPrefixes.of_nothing(total)) if compiled or batch.pairs else batch
 
 
 def _optimizer(job: Job, sharded: ShardedModel, trained: list[nn.Parameter], gpu: bool) -> Any:

@@ -6,9 +6,10 @@ from typing import Any
 
 from ..data.read.values import count
 from ..runtime.console import size
+from ..runtime.gpus import GPUS
 from .fit import CHANGES_NUMBERS
 from .job import Overrides
-from .planner import Plan
+from .planner import LONGEST_SHARE, Plan
 from .timeline import ACTIVATIONS, GATHERED, GRADIENTS, OPTIMIZER, WEIGHTS
 
 _SHARDS = (WEIGHTS, GRADIENTS, OPTIMIZER)
@@ -29,6 +30,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "checkpoint_bytes": plan.trace.checkpoint_bytes,
         "traffic_bytes": plan.traffic,
         "estimate": _estimate(plan) if hardware.gpu else None,
+        "warnings": warnings(plan),
     }
 
 
@@ -37,7 +39,7 @@ def _estimate(plan: Plan) -> dict[str, Any]:
     reference = {"reference_seconds": plan.speed(trace=plan.reference).step_seconds} if plan.reference else {}
     hours = (speed.step_seconds + sum(reference.values())) / 3600
     return {
-        "gpu": plan.job.hardware.gpu,
+        "gpu": plan.job.hardware.gpu_name,
         **asdict(speed),
         **reference,
         "hours_per_100m_tokens": 1e8 / plan.batch.tokens * hours,
@@ -51,7 +53,7 @@ def describe(plan: Plan) -> str:
     mesh = f" as {replicas} replicas of {hardware.gpus // replicas}" if replicas > 1 else ""
     group = job.sharding.context_parallel
     shared = f", each spread over {group:,} GPUs" if group > 1 else ""
-    images = ", filled with images" if trace.with_images else ""
+    images = f", filled with {trace.media}" if trace.media else ""
     rows = {kind.replace("_", " "): held for kind, held in plan.breakdown.items()}
     rows |= {"peak": plan.peak_bytes, "reserve": plan.reserve_bytes, "memory": hardware.memory_bytes}
     notes = {"reserve": "  for the CUDA context, NCCL and fragmentation"}
@@ -80,13 +82,14 @@ def describe(plan: Plan) -> str:
             *(f"{name + ':':<13}{fact}" for name, fact in facts.items()),
             "",
             verdict(plan),
+            *(f"warning: {text}" for text in warnings(plan)),
         ]
     )
 
 
 def _speed(plan: Plan) -> str:
     if plan.job.hardware.gpu is None:
-        return "set hardware.gpu to A100, H100 or H200 for an estimate"
+        return "set hardware.gpu to a card, such as H100 or RTX-4090, for an estimate"
     guess = _estimate(plan)
     hours = f"{guess['hours_per_100m_tokens']:.1f} h for 100M tokens"
     if guess["hours"] is not None:
@@ -97,6 +100,52 @@ def _speed(plan: Plan) -> str:
         f"an estimate for {guess['gpu']}: {guess['step_seconds']:.1f} s a step ({guess['waiting_share']:.0%} "
         f"of it waiting), {guess['tokens_per_second']:,.0f} tokens/s, {hours}"
     )
+
+
+def warnings(plan: Plan) -> list[str]:
+    """Where the plan answers another question than the user may think."""
+    return [text for text in (_short_examples(plan), _other_card(plan), _idle_gpus(plan)) if text]
+
+
+def _short_examples(plan: Plan) -> str | None:
+    job = plan.job
+    if job.budget >= job.data.max_length * job.objective.sequences:
+        return None
+    what = "pairs" if job.objective.pairs else "examples"
+    return (
+        f"This plan is for {what} of up to {job.budget:,} tokens, which is all that data.micro_batch_tokens "
+        f"({job.data.micro_batch_tokens:,}) holds. data.max_length ({job.data.max_length:,}) allows longer ones, and "
+        "training stops at the start if the data has any. Raise the first, or lower the second."
+    )
+
+
+def _other_card(plan: Plan) -> str | None:
+    hardware = plan.job.hardware
+    if (card := hardware.card) is None or card.memory is None or hardware.has_memory_of(card):
+        return None
+    alike = [name for name, each in GPUS.items() if hardware.has_memory_of(each)]
+    cards = f"your card, such as {alike[0]}" if alike else "your card or its rates"
+    return (
+        f"The speed is that of hardware.gpu ({hardware.gpu}), which has {size(card.memory)}, but hardware.memory is "
+        f"{hardware.memory}. Set hardware.gpu to {cards}, or to null for no estimate."
+    )
+
+
+def _idle_gpus(plan: Plan) -> str | None:
+    job, idle = plan.job, 1 - plan.busy_groups / plan.groups
+    if idle <= 0:
+        return None
+    remedy = "Raise it or use fewer GPUs" + ", or raise sharding.context_parallel." * plan.trace.splittable
+    if job.data.batch_size:
+        gpus = job.hardware.gpus
+        cause = f"data.batch_size ({job.data.batch_size:,}) leaves {round(idle * gpus):,} of the {gpus:,} GPUs idle."
+    else:
+        longest = min(plan.batch.tokens, int(LONGEST_SHARE * job.longest))
+        cause = (
+            f"data.batch_tokens ({plan.batch.tokens:,}) leaves the GPUs idle for {idle:.0%} of a step, if its longest "
+            f"example has {longest:,} tokens."
+        )
+    return f"{cause} {remedy.rstrip('.')}."
 
 
 def verdict(plan: Plan) -> str:
@@ -125,6 +174,15 @@ def _cause(plan: Plan, kind: str) -> str:
     if (shards := sum(plan.breakdown[each] for each in _SHARDS)) > -plan.spare_bytes:
         cause += f" More GPUs would shrink the weights, gradients and optimizer states, which take {size(shards)}."
     return cause
+
+
+def trial(plan: Plan) -> str:
+    """One line of a search's progress."""
+    if plan.fits:
+        result = f"{plan.speed().tokens_per_second:,.0f} tokens/s" if plan.job.hardware.gpu else "fits"
+    else:
+        result = f"{size(-plan.spare_bytes)} short" if plan.spare_bytes < 0 else "host is full"
+    return f"  {result:>18}  {' '.join(spelled(plan.overrides))}"
 
 
 def spelled(overrides: Overrides) -> list[str]:

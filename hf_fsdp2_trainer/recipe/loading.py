@@ -160,8 +160,12 @@ class Recipe:
 def load_recipe(name: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
     path = yaml_file.find(os.fspath(name))
     values = yaml_file.read(path)
+    written = dict(section) if isinstance(section := values.get("hardware"), dict) else {}
     yaml_file.override(values, overrides)
-    return recipe_from(values, path)
+    recipe = recipe_from(values, path)
+    if any(item.startswith(("hardware.memory=", "hardware=")) for item in overrides):
+        return recipe
+    return dataclasses.replace(recipe, hardware=recipe.hardware.with_own_memory(written))
 
 
 def recipe_from(values: dict[str, Any], path: Path) -> Recipe:
