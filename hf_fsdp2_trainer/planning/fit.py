@@ -219,7 +219,7 @@ class Search:
     @staticmethod
     def _activation_options(plan: Plan) -> list[dict[str, Any]]:
         """Each needs more memory than the one before."""
-        # What a block has at its fullest is under three times what it keeps. That spares a hopeless trace.
+        # A block seldom keeps under a third of what it has at its fullest. That spares a hopeless trace.
         hopeless = plan.trace.blocks * plan.block_bytes / 3 > plan.spare_bytes + plan.breakdown[ACTIVATIONS]
         modes = ("full", "selective") if hopeless else ("full", "selective", "none")
         return [{_CHECKPOINTING: mode, _OFFLOAD: False, _BLOCKS: None} for mode in modes]

@@ -36,7 +36,7 @@ def test_exchanges_and_the_hosts_memory_are_counted(long):
 
 def test_a_block_waits_for_its_exchanges_and_longer_across_nodes():
     def seconds(ranks):
-        work = Work(matmul_flops=989e12 * 0.65, sent={Transfer(ALL_TO_ALL, ranks, 1): 360e9})
+        work = Work(matmul_flops=989e12 * 0.65, sent={Transfer(ALL_TO_ALL, ranks, 1, blocking=True): 360e9})
         spans = [Span("last", True, work=work)]
         return estimate(spans, Batch(1, 1, 1), Hardware(16), GPUS["H100"], compiled=False).step_seconds
 

@@ -25,6 +25,11 @@ def _sides(tokens: int) -> tuple[int, int]:
     return math.isqrt(tokens), tokens // math.isqrt(tokens)
 
 
+def _expects_video(data: DataConfig) -> bool:
+    """A plan reads no rows, so it goes by the settings."""
+    return "videos" in data.columns or (data.max_frames, data.video_fps) != (DataConfig.max_frames, DataConfig.video_fps)
+
+
 class Qwen2VL(Family):
     image_modules = ("visual",)
     pixel_keys = ("pixel_values", "pixel_values_videos")
@@ -105,6 +110,8 @@ class Qwen2VL(Family):
 
     def worst_case(self, data: DataConfig, tokens: int, ranks: int) -> dict[str, Any]:
         largest = data.max_pixels // self.factor**2 if data.max_pixels else room_for_media(data)
+        if _expects_video(data):
+            return self._worst_videos(data, tokens, largest)
         ids: list[int] = []
         grids = []
         size = math.prod(_sides(max(largest, 1)))
@@ -114,11 +121,25 @@ class Qwen2VL(Family):
             (rows, columns), first = _sides(count), 0
             ids += [0] + [self.config.image_token_id] * (rows * columns)
             grids.append([1, rows * self.merge, columns * self.merge])
+        return self._row(ids, tokens, grids, "image")
+
+    def _worst_videos(self, data: DataConfig, tokens: int, largest: int) -> dict[str, Any]:
+        """Videos of `max_frames`, whose frames are as large as the codec lets them be, and a shorter one at the end."""
+        most = max(data.max_frames // self.vision.temporal_patch_size, 1)
+        rows, columns = _sides(max(min(largest, room_for_media(data) // most, tokens - 2), 1))
+        ids: list[int] = []
+        grids = []
+        while (steps := min(most, (tokens - len(ids) - 2) // (rows * columns))) > 0:
+            ids += [0] + [self.config.video_token_id] * (steps * rows * columns)
+            grids.append([steps, rows * self.merge, columns * self.merge])
+        return self._row(ids, tokens, grids, "video")
+
+    def _row(self, ids: list[int], tokens: int, grids: list[list[int]], kind: str) -> dict[str, Any]:
         input_ids = torch.tensor([ids + [0] * (tokens - len(ids))])
         inputs = {"input_ids": input_ids, "position_ids": torch.arange(tokens).repeat(4, 1, 1)}
         if grids:
-            inputs["image_grid_thw"] = torch.tensor(grids)
-            inputs["pixel_values"] = torch.zeros(sum(map(math.prod, grids)), self.patch_values)
+            pixels = torch.zeros(sum(map(math.prod, grids)), self.patch_values)
+            inputs |= dict(zip(INPUTS[kind], (pixels, torch.tensor(grids)), strict=True))
         return inputs
 
     # Video. `videos` is the video processor, whose limits are for one frame.
