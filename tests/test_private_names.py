@@ -33,7 +33,7 @@ PRIVATE = {
     "torch": "_C _dynamo _foreach_mul_ _foreach_norm _functorch _subclasses",
     "torch._C": "_accelerator_setAllocatorSettings",
     "torch._dynamo.eval_frame.OptimizedModule": "_orig_mod",
-    "torch._ops.OpOverload": "_opname",
+    "torch._ops.OpOverload": "_opname _schema",
     "torch.Tensor": "_backward_hooks _base _post_accumulate_grad_hooks _version",
     "torch.distributed": "_functional_collectives _tools",
     "torch.distributed.distributed_c10d": "_get_default_store _set_pg_timeout",
@@ -57,6 +57,8 @@ FILES = (
     "torch.distributed.fsdp._fully_shard._fsdp_param",
     "torch.distributed.fsdp._fully_shard._fsdp_param_group",
     "torch.distributed.tensor._sharding_prop",
+    "torchao.float8.float8_ops",
+    "torchao.float8.float8_scaling_utils",
 )
 STANDARD_LIBRARY = {"_exit", "_getframe", "_replace", "_asdict"}
 

@@ -28,7 +28,7 @@ class Job(Recipe):
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Job":
-        source = _bundled_source(recipe.model) or locate(recipe.model)
+        source = bundled_source(recipe.model) or locate(recipe.model)
         return cls(**vars(recipe), source=source, config=load_config(source))
 
     @cached_property
@@ -60,7 +60,7 @@ class Job(Recipe):
         if self.objective.reference is None:
             return self
         model = ModelConfig(self.objective.reference, trust_remote_code=self.model.trust_remote_code)
-        source = _bundled_source(model) or locate(model)
+        source = bundled_source(model) or locate(model)
         # A plan is for a GPU, where `auto` is `mixed`.
         precision = "mixed" if self.sharding.precision == "auto" else self.sharding.precision
         config = load_config(source)
@@ -85,7 +85,7 @@ class Job(Recipe):
         return job
 
 
-def _bundled_source(model: ModelConfig) -> Source | None:
+def bundled_source(model: ModelConfig) -> Source | None:
     """The models of our own recipes are planned with no network, and before their licence is accepted."""
     folder = bundled("configs") / "models"
     name = json.loads((folder / "names.json").read_text()).get(model.name)

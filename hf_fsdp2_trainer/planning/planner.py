@@ -134,16 +134,12 @@ class Plan:
         batch = self.batch
         for span in self.trace.spans:
             for transfer, count in span.work.sent.items():
-                sent[transfer.name] += int(
-                    count * batch.runs(span) * (batch.fill if transfer.blocking else 1)
-                )
+                sent[transfer.name] += int(count * batch.runs(span) * (batch.fill if transfer.blocking else 1))
             sent["host"] += int(span.work.link_bytes * batch.runs(span))
         return {name: sent[name] for name in ("all_gather", "reduce_scatter", "all_reduce", ALL_TO_ALL, "host")}
 
     def speed(self, gpu: Gpu | None = None, batch: Batch | None = None, trace: Trace | None = None) -> Speed:
         """On the job's GPU. Settings for a job that names none are ranked on an H100."""
-        job = self.job
-        gpu = gpu or job.hardware.card or GPUS["H100"]
-        return estimate(
-            (trace or self.trace).spans, batch or self.batch, job.hardware, gpu, compiled=job.compiles()
-        )
+        hardware, trace = self.job.hardware, trace or self.trace
+        gpu = gpu or hardware.card or GPUS["H100"]
+        return estimate(trace.spans, batch or self.batch, hardware, gpu, compiled=trace.compiled)

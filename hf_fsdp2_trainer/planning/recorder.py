@@ -15,7 +15,7 @@ from ..parallel.activation_offload import host_buffer
 from . import kernels
 from .casts import Casts
 from .fakes import tensors_in
-from .timeline import ACTIVATIONS, GATHERED, GRADIENTS, OPTIMIZER, WEIGHTS, Allocation, Span, Transfer
+from .timeline import ACTIVATIONS, GATHERED, GRADIENTS, OPTIMIZER, WEIGHTS, Allocation, Span, Transfer, Work
 
 _FSDP, _FLOAT8, _HOST_BUFFER, _SHAPES_ONLY = "fsdp", "float8", "host buffer", "shapes only"
 
@@ -43,6 +43,8 @@ class Recorder(TorchDispatchMode):
     def __init__(self, *, gpu: bool, cpu_offload: bool, head_shape: Any, compiled: bool = False) -> None:
         super().__init__()
         self._casts = Casts(self._allocation, compiled=compiled)
+        self._compiled = compiled
+        self._unread: dict[Allocation | None, tuple[Work, str, float]] = {}  # products' results, and their costs
         self._head_shape = head_shape  # the loss sums the head's whole gradient in a tensor of its own
         self.gpu, self.offload = gpu, gpu and cpu_offload
         self.spans = [Span("load")]
@@ -60,6 +62,9 @@ class Recorder(TorchDispatchMode):
         self.spans.append(span)
 
     def finish(self) -> list[Span]:
+        # A checkpointed block may compute its last product again for nothing. A compiler leaves that out.
+        for work, kind, cost in self._unread.values():
+            setattr(work, kind, getattr(work, kind) - cost)
         spans, self.spans = self.spans, [Span("over")]
         return spans
 
@@ -176,6 +181,8 @@ class Recorder(TorchDispatchMode):
 
     def _count(self, func: Any, args: Any, kwargs: Any, result: Any, inputs: Any, caller: str | None) -> None:
         name, work, updating = func._opname, self.spans[-1].work, self.phase == "update"
+        for tensor in inputs if self._unread and name != "_unsafe_view" else ():
+            self._unread.pop(self._allocation(tensor), None)
         if name in kernels.COLLECTIVES:
             self._count_collective(name, args, blocking=caller != _FSDP)
             work.launches += 1
@@ -201,14 +208,14 @@ class Recorder(TorchDispatchMode):
         work.launches += 1
         if in_float8 := factors[0].itemsize == 1:
             self._casts.count_product(work, factors[:2])
-        if flops < kernels.THIN * moved and factors[0].dtype != torch.float32:
-            work.unfused_bytes += moved
-        elif in_float8:
-            work.fp8_flops += flops
-        elif factors[0].dtype == torch.float32:
-            work.fp32_flops += flops
-        else:
-            work.matmul_flops += flops
+        kind, cost = "fp8_flops" if in_float8 else "matmul_flops", flops
+        if factors[0].dtype == torch.float32:
+            kind = "fp32_flops"
+        elif flops < kernels.THIN * moved:
+            kind, cost = "unfused_bytes", moved
+        setattr(work, kind, getattr(work, kind) + cost)
+        if self._compiled and self.spans[-1].in_block:
+            self._unread[self._allocation(outputs[0])] = work, kind, cost
 
     def _count_bytes(self, inputs: Any, outputs: Any, *, by_weights: bool) -> None:
         work = self.spans[-1].work

@@ -15,6 +15,7 @@ from ..data.batch.pair_steps import as_pairs, as_two_rows
 from ..data.batch.prefixes import SharedPrefixes
 from ..data.types import Example
 from ..models import nf4
+from ..models.experts import active_shares
 from ..models.families import worst_case
 from ..models.names import own_weight
 from ..optim.adamw import DEVICE_PIECE
@@ -42,6 +43,8 @@ class Trace:
     spans: list[Span]
     parameters: int
     trainable_parameters: int
+    active_parameters: int
+    """Those that one token goes through: of a layer's experts, only as many as the router picks."""
     checkpoint_bytes: int
     tokens: int
     """In each micro-batch, over all ranks that share it."""
@@ -49,6 +52,7 @@ class Trace:
     """What the micro-batches are filled with: `images`, `video` or neither."""
     blocks: int
     """Of the decoder."""
+    compiled: bool
     splittable: bool
     """Whether the model takes `context_parallel`."""
     chunkable: bool
@@ -95,13 +99,14 @@ def _record(job: Job, sharded: ShardedModel, counts: dict[str, list[int]], gpu: 
     }
     copies = dict.fromkeys(model.parameters(), 1)
     copies |= {weight: count for block, count in stand_ins.items() for weight in block.parameters()}
-    trained = [weight for weight in copies if weight.requires_grad]
+    trained, shares = [weight for weight in copies if weight.requires_grad], active_shares(model)
     runner = StepRunner(sharded, AnswerLogProbs(group) if scoring else objective_of(job.objective, group), flash=gpu)
-    row = _heaviest_batch(job, packed=not runner.why_not_packed, compiled=job.compiles(gpu))
+    compiled = job.compiles(gpu) and not scoring  # a pass without gradients runs the blocks eagerly
+    row = heaviest_batch(job, packed=not runner.why_not_packed, compiled=compiled)
     batch = Cutter.of(sharded).piece(row)
 
     head = getattr(own_weight(runner.head.module), "shape", None)
-    recorder = Recorder(gpu=gpu, cpu_offload=job.sharding.cpu_offload, head_shape=head, compiled=job.compiles(gpu))
+    recorder = Recorder(gpu=gpu, cpu_offload=job.sharding.cpu_offload, head_shape=head, compiled=compiled)
     for weight, count in copies.items():
         recorder.hold(weight._local_tensor)
         recorder.label([weight], WEIGHTS, count)
@@ -124,10 +129,12 @@ def _record(job: Job, sharded: ShardedModel, counts: dict[str, list[int]], gpu: 
         spans=recorder.finish(),
         parameters=_count(copies, copies),
         trainable_parameters=_count(copies, trained),
+        active_parameters=round(sum(_count(copies, [each]) * shares.get(each, 1) for each in copies)),
         checkpoint_bytes=saved,
         tokens=tokens,
         media=next((kind for key, kind in _MEDIA.items() if key in row.inputs), None),
         blocks=sum(stand_ins.get(block, 1) for block in sharded.language_blocks),
+        compiled=compiled,
         splittable=not runner.why_not_packed,
         chunkable=not why_not_chunkable(model, sharded.language_blocks),
     )
@@ -139,7 +146,7 @@ def _record_training(
     """Returns the bytes of a checkpoint."""
     sharded, model = runner.sharded, runner.sharded.model
     trained = [weight for weight in copies if weight.requires_grad]
-    optimizer = _optimizer(job, sharded, trained, gpu)
+    optimizer = optimizer_for(job, sharded, trained, gpu)
     with recorder:
         _load_largest(recorder, copies)
         loss = runner.train(step)["loss"]
@@ -163,7 +170,7 @@ def _count(copies: dict[Any, int], weights: Iterable[Any]) -> int:
     return sum(copies[weight] * torch.Size(nf4.source_shape(weight)).numel() for weight in weights)
 
 
-def _heaviest_batch(job: Job, *, packed: bool, compiled: bool) -> MicroBatch:
+def heaviest_batch(job: Job, *, packed: bool, compiled: bool = False) -> MicroBatch:
     """The token budget, filled with the longest examples. All tokens are labels, and all may be images."""
     longest = min(job.data.max_length, job.budget)
     total = min(job.budget, (job.data.batch_size or job.budget) * job.longest)
@@ -181,7 +188,7 @@ def _heaviest_batch(job: Job, *, packed: bool, compiled: bool) -> MicroBatch:
     return replace(batch, prefixes=SharedPrefixes.of_nothing(total)) if compiled or batch.pairs else batch
 
 
-def _optimizer(job: Job, sharded: ShardedModel, trained: list[nn.Parameter], gpu: bool) -> Any:
+def optimizer_for(job: Job, sharded: ShardedModel, trained: list[nn.Parameter], gpu: bool) -> Any:
     cls, options = optim.choose(job.args, sharded.model, stochastic=sharded.sharding.precision == "bf16")
     if cls is optim.LeanAdamW and gpu:
         options["piece"] = DEVICE_PIECE

@@ -20,6 +20,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
     return {
         "parameters": plan.trace.parameters,
         "trainable_parameters": plan.trace.trainable_parameters,
+        "active_parameters": plan.trace.active_parameters,
         "gpus": hardware.gpus,
         "memory_bytes": hardware.memory_bytes,
         "peak_bytes": plan.peak_bytes,
@@ -54,6 +55,7 @@ def describe(plan: Plan) -> str:
     group = job.sharding.context_parallel
     shared = f", each spread over {group:,} GPUs" if group > 1 else ""
     images = f", filled with {trace.media}" if trace.media else ""
+    active = f" ({trace.active_parameters:,} for each token)" * (trace.active_parameters < trace.parameters)
     rows = {kind.replace("_", " "): held for kind, held in plan.breakdown.items()}
     rows |= {"peak": plan.peak_bytes, "reserve": plan.reserve_bytes, "memory": hardware.memory_bytes}
     notes = {"reserve": "  for the CUDA context, NCCL and fragmentation"}
@@ -72,7 +74,7 @@ def describe(plan: Plan) -> str:
     }
     return "\n".join(
         [
-            f"{job.model.name}: {trace.parameters:,} parameters, {trace.trainable_parameters:,} trained",
+            f"{job.model.name}: {trace.parameters:,} parameters{active}, {trace.trainable_parameters:,} trained",
             f"Simulated on {count(hardware.gpus, 'GPU')}{mesh}, with micro-batches of {trace.tokens:,} tokens"
             f"{images}{shared}.",
             "",

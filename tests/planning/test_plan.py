@@ -87,7 +87,12 @@ def test_fit_cures_activations():
     code, out, _ = plan(*NO_RECOMPUTATION, "--fit", "--json")
     fixed = json.loads(out)
     assert (code, fixed["fits"], fixed["changes_numbers"]) == (0, True, [])
-    assert fixed["overrides"] == ["sharding.activation_checkpointing=full"]
+    assert "sharding.context_parallel=8" in fixed["overrides"]  # the batch has no work for 128 GPUs apart
+    busy = plan_json(*NO_RECOMPUTATION, "data.batch_tokens=500000", "--fit")
+    assert {setting.split("=")[0] for setting in busy["overrides"]} == {
+        "sharding.activation_checkpointing",
+        "sharding.checkpointed_blocks",
+    }
 
 
 @pytest.fixture
@@ -147,7 +152,11 @@ def test_save_only_model_leaves_the_states_out_of_a_checkpoint(small):
 
 def test_a_micro_batch_under_max_length_bounds_the_examples(small):
     by_count = [*small, "data.batch_tokens=null", "data.batch_size=4", "hardware.gpu=H100"]
-    assert plan_json(*by_count, "data.micro_batch_tokens=256") == plan_json(*by_count, "data.max_length=256")
+    bounded, cut = plan_json(*by_count, "data.micro_batch_tokens=256"), plan_json(*by_count, "data.max_length=256")
+    assert bounded | {"warnings": []} == cut
+    [warning] = bounded["warnings"]
+    assert "examples of up to 256 tokens" in warning
+    assert "data.max_length (1,024)" in warning
 
 
 @pytest.mark.slow

@@ -27,7 +27,10 @@ def _sides(tokens: int) -> tuple[int, int]:
 
 def _expects_video(data: DataConfig) -> bool:
     """A plan reads no rows, so it goes by the settings."""
-    return "videos" in data.columns or (data.max_frames, data.video_fps) != (DataConfig.max_frames, DataConfig.video_fps)
+    return "videos" in data.columns or (data.max_frames, data.video_fps) != (
+        DataConfig.max_frames,
+        DataConfig.video_fps,
+    )
 
 
 class Qwen2VL(Family):
