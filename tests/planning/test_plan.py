@@ -10,6 +10,7 @@ from transformers import AutoConfig
 from hf_fsdp2_trainer.planning.fit import Search
 from hf_fsdp2_trainer.planning.job import Job
 from hf_fsdp2_trainer.planning.planner import Plan
+from hf_fsdp2_trainer.planning.shrink import shrink
 from hf_fsdp2_trainer.planning.speed import Batch, estimate
 from hf_fsdp2_trainer.planning.timeline import Span, Transfer, Work
 from hf_fsdp2_trainer.planning.trace import trace
@@ -64,6 +65,39 @@ def assert_extension_is_exact(recipe, overrides):
 )
 def test_a_few_blocks_stand_for_all(tmp_path, recipe, name, more):
     assert_extension_is_exact(recipe, [with_layers(tmp_path, name, 10, depth=9 * ("qwen" in name)), *more])
+
+
+@pytest.mark.parametrize(
+    ("layers", "pattern", "checkpointed", "counts"),
+    [
+        (80, 1, None, [1, 1, 1, 75, 1, 1]),
+        (80, 1, 0, [1, 1, 1, 75, 1, 1]),
+        (80, 1, 70, [1, 1, 1, 66, 1, 1, 7, 1, 1]),
+        (80, 1, 79, [1, 1, 1, 75, 1, 1]),
+        (80, 1, 1, [1, 1, 1, 75, 1, 1]),
+        (80, 1, 99, [1, 1, 1, 75, 1, 1]),
+        (36, 2, None, [1, 1, 1, 15, 15, 1, 1, 1]),
+        (36, 9, None, None),
+    ],
+)
+def test_each_kind_of_block_is_traced_and_counted(tmp_path, layers, pattern, checkpointed, counts):
+    kinds = ["sliding_attention" if place % pattern else "full_attention" for place in range(layers)]
+    AutoConfig.for_model("qwen2", num_hidden_layers=layers, layer_types=kinds).save_pretrained(tmp_path)
+    job = Job.of(load_recipe("llama-8b-full", [f"model.name={tmp_path}"]))
+    small = shrink(job.changed({"sharding.checkpointed_blocks": checkpointed}))
+    assert small.counts.get("language") == counts
+    if counts:
+        assert sum(counts[: small.checkpointed_blocks]) == len(range(layers)[:checkpointed])
+        kept = zip(small.config.layer_types, counts, strict=True)
+        assert sum(count for kind, count in kept if kind == "full_attention") == kinds.count("full_attention")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [[], ["sharding.activation_offload=true"]])
+def test_a_few_blocks_stand_for_two_kinds_on_both_sides_of_checkpointing(tmp_path, more):
+    kinds = {"layer_types": ["sliding_attention", "full_attention"] * 10, "use_sliding_window": True}
+    AutoConfig.for_model("qwen2", num_hidden_layers=20, sliding_window=128, **kinds).save_pretrained(tmp_path)
+    assert_extension_is_exact("llama-70b-full", [f"model.name={tmp_path}", "sharding.checkpointed_blocks=11", *more])
 
 
 @pytest.mark.slow
