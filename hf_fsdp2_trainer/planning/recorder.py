@@ -37,6 +37,13 @@ def _caller() -> str | None:
     return None
 
 
+def _only_looks(func: Any, args: Any) -> bool:
+    """A view. Inside a tensor subclass, `contiguous` comes under its own name even where it copies."""
+    if func is torch.ops.aten.contiguous.default:
+        return args[0].is_contiguous()
+    return func.is_view and func is not torch.ops.aten.lift_fresh.default
+
+
 class Recorder(TorchDispatchMode):
     """Everything is traced on the CPU device. On a `gpu`, the recorder tells host from device by purpose."""
 
@@ -109,7 +116,7 @@ class Recorder(TorchDispatchMode):
             return NotImplemented
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if func.namespace == "prim" or (func.is_view and func is not torch.ops.aten.lift_fresh.default):
+        if func.namespace == "prim" or _only_looks(func, args):
             return result
         caller = _caller()
         if caller == _SHAPES_ONLY:
@@ -194,7 +201,7 @@ class Recorder(TorchDispatchMode):
         elif "empty" in name or name == "_unsafe_view" or (updating and name.startswith("zeros")):
             return  # no kernel, or the optimizer's states, which only the first step makes
         elif caller == _FLOAT8:
-            self._casts.count(work, inputs, tensors_in(result))
+            self._casts.count(work, *kernels.read_and_written(func, args, kwargs, result))
         elif caller == _FSDP and name == "add_":
             work.summed_bytes += args[0].nbytes
             work.summed_on_host = self.offload

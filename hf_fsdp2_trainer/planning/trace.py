@@ -24,6 +24,7 @@ from ..parallel.assembly import assemble
 from ..parallel.mlp_chunks import why_not_chunkable
 from ..parallel.sharded_model import ShardedModel
 from ..runtime.errors import Failure, UserError
+from ..step.attention import why_not_splittable
 from ..step.pieces import Cutter
 from ..step.preference import AnswerLogProbs, objective_of
 from ..step.runner import StepRunner
@@ -135,7 +136,7 @@ def _record(job: Job, sharded: ShardedModel, counts: dict[str, list[int]], gpu: 
         media=next((kind for key, kind in _MEDIA.items() if key in row.inputs), None),
         blocks=sum(stand_ins.get(block, 1) for block in sharded.language_blocks),
         compiled=compiled,
-        splittable=not runner.why_not_packed,
+        splittable=not why_not_splittable(model),
         chunkable=not why_not_chunkable(model, sharded.language_blocks),
     )
 

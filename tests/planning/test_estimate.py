@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils.checkpoint import checkpoint
@@ -69,7 +70,7 @@ def test_float8_products_and_their_casts(plans):
     # Four inputs in both passes and seven gradients are read twice. Each product's side is written.
     read = 2 * (3 * WIDTH + WIDE) + 5 * WIDTH + 2 * WIDE
     written = 3 * (6 * WIDTH + WIDE) + 2 * (5 * WIDTH + 2 * WIDE)
-    assert total(compiled, "unfused_bytes") == pytest.approx(TOKENS * (4 * read + written), rel=0.05)
+    assert total(compiled, "unfused_bytes") == pytest.approx(TOKENS * (4 * read + written), rel=1e-3)
     assert eager.speed().step_seconds > plain.speed().step_seconds
 
 
@@ -86,7 +87,7 @@ def test_the_compiler_really_leaves_that_product_out():
 
     def count(graph, _):
         products.append(sum(node.target is torch.ops.aten.mm.default for node in graph.graph.nodes))
-        return graph
+        return make_boxed_func(graph)
 
     frozen, down, up = torch.ones(8, 8), *(torch.ones(size, requires_grad=True) for size in ((8, 2), (2, 8)))
     backend = aot_autograd(fw_compiler=count, bw_compiler=count, partition_fn=min_cut_rematerialization_partition)
@@ -140,19 +141,19 @@ def test_only_the_experts_that_a_token_meets_are_work(tmp_path):
 
 
 def test_fit_spends_spare_memory_on_checkpointing_fewer_blocks(tmp_path):
-    job = job_of(tmp_path, "hardware.gpus=1", "data.batch_size=1", "data.max_length=16384", num_hidden_layers=6)
+    job = job_of(tmp_path, "hardware.gpus=1", "data.batch_size=1", "data.max_length=4096", num_hidden_layers=3)
 
     def work():
         def with_memory(memory):
             return replace(plan, job=job.changed({"hardware.memory": f"{memory / 2**20:.0f}MiB"}))
 
         plan, lines = Plan.of(job), []
-        tight = with_memory(plan.peak_bytes + plan.reserve_bytes + 3.5 * 2**30)
+        tight = with_memory(plan.peak_bytes + plan.reserve_bytes + 1.5 * plan.block_bytes)
         found = Search(tight, report=lambda tried: lines.append(wording.trial(tried))).best()
         fewer = Plan.of(found.job.changed({"sharding.checkpointed_blocks": found.job.sharding.checkpointed_blocks - 1}))
         return found.overrides, found.fits, fewer.fits, found.speed().step_seconds / plan.speed().step_seconds, lines
 
     [(overrides, fits, fits_with_fewer, time, lines)] = run_ranks(0, work)
-    assert 0 < overrides["sharding.checkpointed_blocks"] < 6
+    assert 0 < overrides["sharding.checkpointed_blocks"] < 3
     assert (fits, fits_with_fewer, time < 0.95) == (True, False, True)
     assert any("tokens/s" in line and "sharding.checkpointed_blocks=" in line for line in lines)
