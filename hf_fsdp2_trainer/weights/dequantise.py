@@ -1,5 +1,6 @@
 """The tensors of an MXFP4 or FP8 checkpoint, read as those of an ordinary one. Only the rows asked for are unpacked."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +13,8 @@ from .stored import Stored
 
 _MXFP4_GROUP = 32
 """Values that share a scale. They take 16 bytes."""
+_PIECE_VALUES = 2**18
+"""Values that are unpacked at a time: few enough to stay in the processor's cache."""
 _FP8_SCALES = ("weight_scale_inv", "scale", "qscale_weight")
 """What publishers call the scales beside a `weight`."""
 
@@ -45,12 +48,28 @@ def _mxfp4_experts(blocks: Stored, scales: Stored) -> Stored:
 
     def read(start: int, stop: int) -> torch.Tensor:
         rows = torch.empty(stop - start, *shape[1:], dtype=torch.bfloat16, device="cpu")
-        for expert in range(start, stop):  # unpacking needs several times the room of its result
-            packed = (each.read(expert, expert + 1) for each in (blocks, scales))
-            rows[expert - start] = convert_moe_packed_tensors(*packed, dtype=torch.bfloat16)[0]
+        for expert, matrix in enumerate(rows, start):
+            codes, exponents = (each.read(expert, expert + 1)[0] for each in (blocks, scales))
+            for at in _pieces(outputs, shape[1]):
+                places = codes[at].int().add_(exponents[at, :, None].int() * 256)
+                pairs = _mxfp4_pairs().index_select(0, places.flatten())
+                matrix[:, at] = pairs.view(torch.bfloat16).view(-1, shape[1]).T
         return rows
 
     return Stored(shape, torch.bfloat16, read)
+
+
+@functools.cache
+def _mxfp4_pairs() -> torch.Tensor:
+    """For each scale and each byte, the bits of its two values. Looking them up is faster than working them out."""
+    every = torch.arange(256, dtype=torch.uint8, device="cpu")
+    values = convert_moe_packed_tensors(every.expand(1, 256, 1, 256), every.view(1, 256, 1), dtype=torch.bfloat16)
+    return values[0].T.contiguous().view(torch.int32).flatten()
+
+
+def _pieces(rows: int, width: int) -> list[slice]:
+    step = max(1, _PIECE_VALUES // max(width, 1))
+    return [slice(top, min(top + step, rows)) for top in range(0, rows, step)]
 
 
 def _from_fp8(files: Mapping[str, Stored], block: Any, dtype: torch.dtype, where: str) -> dict[str, Stored]:
@@ -99,13 +118,14 @@ def _fp8_weight(weight: Stored, scales: Stored, sides: tuple[int, ...], dtype: t
         factors = scales.read(first, _ceil_div(stop, sides[0])).reshape(-1, *grid[1:]) if len(rows) else rows
         # A byte is an exponent of two.
         factors = (factors.float() - 127).exp2() if scales.dtype == torch.uint8 else factors.float()
-        top = start
-        for codes in weight.blocks(start, stop):
-            spread = factors[torch.arange(top, top + len(codes), device="cpu") // sides[0] - first]
+        codes = weight.read(start, stop).view(torch.uint8)
+        values = torch.arange(256, dtype=torch.uint8, device="cpu").view(weight.dtype).float()
+        for at in _pieces(len(rows), math.prod(weight.shape[1:])):
+            spread = factors[(start + torch.arange(at.start, at.stop, device="cpu")) // sides[0] - first]
             for dim, side in enumerate(sides[1:], start=1):
-                spread = spread.repeat_interleave(side, dim).narrow(dim, 0, weight.shape[dim])
-            rows[top - start : top - start + len(codes)] = codes.float().mul_(spread)
-            top += len(codes)
+                spread = spread.unsqueeze(dim + 1).expand(*spread.shape[: dim + 1], side, *spread.shape[dim + 1 :])
+                spread = spread.flatten(dim, dim + 1).narrow(dim, 0, weight.shape[dim])
+            rows[at] = values.index_select(0, codes[at].flatten().int()).view(spread.shape).mul_(spread)
         return rows
 
     return Stored(weight.shape, dtype, read)

@@ -23,6 +23,13 @@ from tests.weights import sharded, trained
 FP8 = torch.float8_e4m3fn
 
 
+@pytest.fixture(autouse=True, scope="module")
+def small_pieces():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("hf_fsdp2_trainer.weights.dequantise._PIECE_VALUES", 100)
+        yield
+
+
 def rewrite(folder, tensors, quantisation):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     config = json.loads((folder / "config.json").read_text())
