@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial, wraps
 from itertools import accumulate
 from types import SimpleNamespace
@@ -15,6 +15,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from ..data.batch.loader import ImageSpan
 from ..data.batch.prefixes import SharedPrefixes
 from ..models.mixers import mixers_of
 from ..models.names import unwrap
@@ -23,6 +24,7 @@ from ..parallel.blocks import Forward, wrap_forward
 from ..parallel.context import ALONE, ContextGroup
 from ..runtime.errors import UserError
 from .example_groups import ExampleGroups, take_tokens
+from .image_attention import attend_within_images
 from .sinks import FlashWithSinks
 from .tiled_attention import attend_in_tiles
 from .tiles import tiles_of
@@ -35,7 +37,16 @@ _NOT_GIVEN: Any = object()
 # The row in hand. It is kept here, not passed as an argument, since not every model hands arguments down,
 # a vision tower must not see it, and FSDP would move the lengths to the device.
 _row = SimpleNamespace(
-    examples=None, chunks=None, longest=0, flash=False, kept=None, spread=None, context=ALONE, groups=None, batch=False
+    examples=None,
+    chunks=None,
+    longest=0,
+    flash=False,
+    kept=None,
+    spread=None,
+    context=ALONE,
+    groups=None,
+    batch=False,
+    images=(),
 )
 
 
@@ -82,12 +93,14 @@ def packed_attention(
     longest: int | None = None,
     prefixes: SharedPrefixes | None = None,
     context: ContextGroup = ALONE,
+    images: Sequence[ImageSpan] = (),
 ) -> Iterator[None]:
     """Mix tokens within examples of these lengths. Activation checkpointing needs this around the backward pass too.
 
     `longest` is for compiled blocks: a constant bound on the lengths, which spares them new graphs.
     With `prefixes`, the model runs on the short row, and only the layers that mix tokens see the full one.
     In a `context` group, the model runs on this rank's piece of that row.
+    The tokens of each of `images` attend to each other in both directions.
     """
     plain: Any = unwrap(model)
     config = plain.config.get_text_config()
@@ -98,7 +111,7 @@ def packed_attention(
     if size := getattr(config, "attention_chunk_size", None):
         _row.chunks = _spans([min(size, each - start) for each in lengths for start in range(0, each, size)], device)
     _row.longest, _row.flash = longest or max(lengths), flash
-    _row.context = context
+    _row.context, _row.images = context, images
     if longest and prefixes is None:
         prefixes = SharedPrefixes.of_nothing(sum(lengths))
     _row.kept = prefixes and prefixes.kept.to(device, non_blocking=True)
@@ -107,7 +120,9 @@ def packed_attention(
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
     own, config._attn_implementation = config._attn_implementation, {"": _NAME}
     try:
-        yield
+        # Each new set of places would need a graph of its own.
+        with torch.compiler.set_stance("force_eager") if images else nullcontext():
+            yield
     finally:
         config._attn_implementation = {"": own}
         _row.groups = None
@@ -180,9 +195,16 @@ def _attend(
 
 def _whole_row(query: Tensor, key: Tensor, value: Tensor, rules: _Rules) -> Tensor:
     if _row.spread is None:
-        return _within_examples(query, key, value, rules)
+        return _full_row(query, key, value, rules)
     q, k, v = (take_tokens(tensor.transpose(1, 2), _row.spread).transpose(1, 2) for tensor in (query, key, value))
-    return take_tokens(_within_examples(q, k, v, rules), _row.kept)
+    return take_tokens(_full_row(q, k, v, rules), _row.kept)
+
+
+def _full_row(query: Tensor, key: Tensor, value: Tensor, rules: _Rules) -> Tensor:
+    causal = _within_examples(query, key, value, rules)
+    if not _row.images:
+        return causal
+    return attend_within_images(causal, query, key, value, _row.images, rules.dropout, rules.scale, rules.window)
 
 
 def _within_examples(query: Tensor, key: Tensor, value: Tensor, rules: _Rules) -> Tensor:

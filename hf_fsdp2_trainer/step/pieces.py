@@ -15,6 +15,7 @@ from ..models.families.base import Family
 from ..parallel.context import shares
 from ..parallel.sharded_model import ShardedModel
 from ..parallel.towers import ROUTES
+from .image_attention import with_image_spans
 
 _LEAST_TOKENS = 2
 """For each rank. A model takes no empty row, and a row of one token would be compiled apart."""
@@ -37,6 +38,8 @@ class Cutter:
 
     def piece(self, batch: MicroBatch) -> MicroBatch:
         """`lengths` and `prefixes` stay those of the whole row, which attention sees."""
+        if self.family is not None and self.family.bidirectional and "pixel_values" in batch.inputs:
+            batch = with_image_spans(batch, self.family.config.image_token_id)
         if self.size == 1:
             return batch
         batch = _lengthened(batch, _LEAST_TOKENS * self.size)

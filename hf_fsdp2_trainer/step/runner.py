@@ -80,6 +80,7 @@ class StepRunner:
             flash=self._flash,
             longest=self._longest,
             prefixes=batch.prefixes,
+            images=batch.images,
             context=self.sharded.layout.context,
         )
 

@@ -19,6 +19,7 @@ from ..data.batch.schedule import Schedule
 from ..data.cache.bad_rows import UndecodableRows
 from ..data.cache.store import StoredExamples
 from ..data.types import tokenizer_of
+from ..models.families import family_of
 from ..models.generation import answer, room_for, stop_at
 from ..models.limits import check_examples
 from ..parallel.sharded_model import ShardedModel
@@ -59,6 +60,8 @@ class PackedFeed(Feed):
             check_examples(sharded.model, examples, self._config.eval_generations)
         stop_at(sharded.model, tokenizer_of(self.data.processor), self.data.stop_ids)
         self.runner = self._runner_for(sharded, self._objective)
+        if sharded.compiled and self.data.codec and getattr(family_of(sharded.model.config), "bidirectional", False):
+            console.say("Micro-batches that have an image run uncompiled: this model attends both ways within images.")
         self._model, self._layout, self._costs, self._probed = sharded.model, sharded.layout, costs_of(sharded), False
 
     def _runner_for(self, sharded: ShardedModel, objective: Objective) -> StepRunner:

@@ -16,6 +16,7 @@ _FAMILIES = {
     "qwen3_vl_moe": ("qwen3_vl", "Qwen3VL"),
     "qwen3_5": ("qwen3_5", "Qwen35"),
     "qwen3_5_moe": ("qwen3_5", "Qwen35"),
+    "gemma3": ("gemma3", "Gemma3"),
     "idefics3": ("smolvlm", "SmolVLM"),
     "smolvlm": ("smolvlm", "SmolVLM"),
 }
