@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..models.names import unwrap
 from ..models.parts import part_of_module
+from ..models.routers import wants_router_logits
 from ..runtime.errors import UserError
 from .blocks import Forward, wrap_forward
 from .context import shares
@@ -17,8 +17,11 @@ from .context import shares
 _NAMES = ("mlp", "feed_forward", "block_sparse_moe", "shared_mlp")
 
 
-def apply_mlp_chunks(model: nn.Module, blocks: list[nn.Module], tokens: int) -> None:
-    if problem := why_not_chunkable(model, blocks):
+def apply_mlp_chunks(model: nn.Module, blocks: list[nn.Module], tokens: int, *, packed: bool = False) -> None:
+    problem = why_not_chunkable(model, blocks)
+    if wants_router_logits(model) and not packed:  # our own step joins them
+        problem = problem or "its output_router_logits would be those of single chunks"
+    if problem:
         raise UserError(f"sharding.mlp_chunk_tokens can't be used with this model: {problem}.\nSet it to null.")
     wrap_forward(_mlps(model, blocks), lambda forward, _: _in_chunks(forward, tokens))
 
@@ -37,9 +40,6 @@ def why_not_chunkable(model: nn.Module, blocks: list[nn.Module]) -> str | None:
         return "its MLP takes more than the hidden states"
     if any(isinstance(module, nn.Conv1d | nn.Conv2d) for mlp in mlps for module in mlp.modules()):
         return "its MLP has a convolution, which mixes tokens"
-    config: Any = getattr(unwrap(model), "config", None)
-    if hasattr(config, "get_text_config") and getattr(config.get_text_config(), "output_router_logits", False):
-        return "its output_router_logits would be those of single chunks"
     return None
 
 

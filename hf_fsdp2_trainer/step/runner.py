@@ -14,6 +14,7 @@ from ..weights.shards import reshard
 from .attention import check_splittable, packed_attention, why_not_packable
 from .head import ChunkedHead
 from .objective import Objective
+from .routing import Routing
 
 
 class StepRunner:
@@ -28,6 +29,7 @@ class StepRunner:
     ) -> None:
         self.sharded, self.objective = sharded, objective
         self.head = ChunkedHead(sharded.model)
+        self.routing = Routing(sharded.model, sharded.layout)
         self.why_not_packed = why_not_packable(sharded.model)
         if sharded.layout.context.size > 1:
             check_splittable(sharded.model)
@@ -40,20 +42,26 @@ class StepRunner:
         # FSDP takes the mean over ranks of what should be summed.
         scale = self.sharded.layout.world_size / max(self.objective.denominator(step), 1)
         later = self._deferred_factor()
+        per_example = self.sharded.layout.world_size / max(step.examples, 1)
         totals: dict[str, Tensor] = {}
+        self.routing.begin_step()
         for batch in step.micro_batches:
             self.sharded.begin_micro_batch(last=batch is step.micro_batches[-1])
             with self._attention(batch):
-                with self.sharded.offloading_activations():
+                with self.routing.watching(batch) as routed, self.sharded.offloading_activations():
                     sums = self._forward(batch)
-                if sums["loss"].requires_grad:
-                    (sums["loss"] * (scale / later)).backward()
+                loss = sums["loss"] * (scale / later)
+                if balancing := self.routing.balancing:
+                    loss = loss + routed["balancing_loss"] * (balancing.coefficient * per_example / later)
+                if loss.requires_grad:
+                    loss.backward()
                 else:  # only the vision side learns, and no rank has an image
                     reshard(self.sharded.model)
             add_to(totals, sums, scale)
+            add_to(totals, routed, per_example)
         if later != 1:
             gradients.multiply(self.sharded.model, later)
-        return totals
+        return totals | self.routing.end_step()
 
     def _deferred_factor(self) -> float:
         """Float8 rounds a gradient alike only at scales that differ by a power of two. So of the rank count, only a

@@ -13,11 +13,6 @@ from ..runtime.errors import UserError
 
 def check_config(config: PreTrainedConfig, data: DataConfig) -> None:
     warn_of_untrained_positions(config, data.max_length)
-    if getattr(config.get_text_config(), "output_router_logits", False):
-        raise UserError(
-            "The model's output_router_logits adds a balancing loss that would depend on how examples are "
-            "packed.\nSet it to false in the model's config, or pass your own dataset and collator."
-        )
 
 
 def check_data(

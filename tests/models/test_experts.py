@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from hf_fsdp2_trainer.models.experts import active_parameters, expert_layers
 from hf_fsdp2_trainer.models.grouped_products import grouped_product
 from hf_fsdp2_trainer.parallel.grouped_experts import apply_grouped_experts
+from tests.ranks import run_ranks
 
 FAMILIES = {
     "qwen3_moe": {"num_experts": 5, "moe_intermediate_size": 24},
@@ -140,6 +141,21 @@ def test_they_run_on_fake_tensors(dtype):
     with FakeTensorMode(allow_non_fake_inputs=True):
         layer = run_experts(model, dtype)
     assert all(each.grad.shape == each.shape for each in layer.module.parameters() if each.requires_grad)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("counts", [[3, 0, 1, 13, 0], [0, 0]])
+def test_on_a_gpu_an_expert_with_no_rows_gets_a_gradient_of_zero(counts):
+    def work():
+        rows, stored = (torch.randn(*shape, 64).cuda().bfloat16() for shape in ([sum(counts)], [len(counts), 4]))
+        torch.full((2**20,), torch.nan, device="cuda")  # so that memory which the kernel leaves unwritten shows
+        ends = torch.tensor(counts).cumsum(0).int().cuda()
+        found = grouped_product(rows, stored.requires_grad_().mT, ends)
+        expected = torch.cat([part @ matrix.T for part, matrix in zip(rows.split(counts), stored, strict=True)])
+        results = [(each, *torch.autograd.grad(each.square().sum(), stored)) for each in (found, expected)]
+        torch.testing.assert_close(*results, atol=0.5, rtol=0.02)
+
+    run_ranks(0, work, gpu=True)
 
 
 def test_our_operator_counts_its_work():

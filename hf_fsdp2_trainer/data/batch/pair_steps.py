@@ -42,7 +42,9 @@ class PairSteps(Steps):
         batch = as_pairs(join(sides, self._collated(decoded)), tuple(index for index, _, _ in found))
         if not found:
             return batch
-        return shortened(batch, share_prefixes(keys, least_saving=0)) if packed else as_two_rows(batch)
+        if packed:
+            return shortened(batch, share_prefixes(keys, least_saving=0))
+        return as_two_rows(replace(batch, unpadded=tuple(len(side.input_ids) for side in found[0][1].sequences)))
 
 
 def as_pairs(batch: MicroBatch, indices: tuple[int, ...]) -> MicroBatch:
