@@ -13,6 +13,16 @@ FAMILIES = {
     "qwen3_moe": {"num_experts": 5, "moe_intermediate_size": 16},
     "gpt_oss": {"num_local_experts": 5, "intermediate_size": 16, "sliding_window": 16},
     "granitemoe": {"num_local_experts": 5, "intermediate_size": 16},
+    "qwen3_5_moe_text": {
+        **{"num_experts": 5, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
+        **{
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 2,
+            "linear_key_head_dim": 8,
+            "linear_value_head_dim": 8,
+        },
+        **{"layer_types": ["linear_attention", "full_attention"], "head_dim": 16},
+    },
 }
 LORA = {"r": 4, "target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 
@@ -36,7 +46,9 @@ def routing(model, sequences):
             (config.router_aux_loss_coef * output.aux_loss / len(sequences)).backward()
         total += output.aux_loss.item() / len(sequences)
         logits = torch.stack(output.router_logits)
-        counts += torch.nn.functional.one_hot(logits.topk(config.num_experts_per_tok).indices, logits.shape[-1]).sum((1, 2))
+        counts += torch.nn.functional.one_hot(logits.topk(config.num_experts_per_tok).indices, logits.shape[-1]).sum(
+            (1, 2)
+        )
     return ({"balancing_loss": total} if config.output_router_logits else {}) | {
         "experts/max_load": (counts.amax(1) / counts.float().mean(1)).max().item(),
         "experts/unused_share": (counts == 0).float().mean().item(),

@@ -6,6 +6,7 @@ from torch import nn
 
 from ..models.names import unwrap
 from ..models.parts import part_of_module
+from ..models.routers import leave_balancing_to_the_step
 from ..recipe.sharding_config import ShardingConfig
 from .activation_checkpointing import apply_activation_checkpointing
 from .blocks import Stack, find_stacks
@@ -35,8 +36,10 @@ def parallelize(
     if sharding.fp8:
         apply_fp8(model, language, layout.device)
     apply_grouped_experts(model, blocks)
+    if packed:
+        leave_balancing_to_the_step(model)
     if sharding.mlp_chunk_tokens:
-        apply_mlp_chunks(model, blocks, sharding.mlp_chunk_tokens)
+        apply_mlp_chunks(model, blocks, sharding.mlp_chunk_tokens, packed=packed)
     if sharding.activation_checkpointing != "none":
         # The last blocks keep their activations, which the backward pass frees before any gradients pile up.
         spared = [] if sharding.checkpointed_blocks is None else language[sharding.checkpointed_blocks :]

@@ -52,40 +52,43 @@ class Routing:
             each for name, each in expert_layers(model).items() if part_of_module(model, name) == "language"
         ]
         self._load: dict[nn.Module, Tensor] = {}
+        self._chosen: dict[nn.Module, list[Tensor]] = {}
+        self._logits: dict[nn.Module, list[Tensor]] = {}
 
     def begin_step(self) -> None:
         zeros = partial(torch.zeros, device=self._layout.device)
         self._load = {layer.module: zeros(layer.count) for layer in self._layers}
 
     @contextmanager
-    def watching(self, batch: MicroBatch) -> Iterator[dict[str, Tensor]]:
-        """Around a forward pass. Afterwards the dictionary has the sum of the examples' `balancing_loss`, if it is on.
-
-        The hooks are gone by the backward pass, so what is computed again is not counted again.
-        """
+    def watching(self) -> Iterator[None]:
+        """Around a forward pass and its backward pass. A compiled layer must find the same hooks when it runs again."""
         routers = self.balancing.routers if self.balancing else {}
-        chosen: dict[nn.Module, list[Tensor]] = {module: [] for module in self._load}
-        logits: dict[nn.Module, list[Tensor]] = {module: [] for module in routers}
-        sums: dict[str, Tensor] = {}
+        self._chosen, self._logits = {module: [] for module in self._load}, {module: [] for module in routers}
         with ExitStack() as hooks:
-            for module, notes in chosen.items():
+            for module, notes in self._chosen.items():
                 hooks.enter_context(module.register_forward_pre_hook(partial(_note_choices, notes)))
-            for module, notes in logits.items():
+            for module, notes in self._logits.items():
                 hooks.enter_context(module.register_forward_hook(partial(_note_logits, notes, routers[module])))
-            yield sums
-        if chosen or logits:
-            tokens = _Tokens.of(batch, self._layout)
-            for module, notes in chosen.items():
-                if notes:
-                    self._load[module] += _counts(torch.cat(notes), tokens.per_row, len(self._load[module]))
-            if logits:
-                sums["balancing_loss"] = self._balancing_loss(list(logits.values()), tokens, batch)
+            yield
+        self._chosen, self._logits = {}, {}
 
-    def _balancing_loss(self, logits: list[list[Tensor]], tokens: _Tokens, batch: MicroBatch) -> Tensor:
+    def after_forward(self, batch: MicroBatch) -> dict[str, Tensor]:
+        """Counts the load, and returns the sum of the examples' `balancing_loss` if that is on."""
+        if not (self._chosen or self._logits):
+            return {}
+        tokens = _Tokens.of(batch, self._layout)
+        for module, notes in self._chosen.items():
+            if notes:
+                self._load[module] += _counts(_take(notes), tokens.per_row, len(self._load[module]))
+        if not self._logits:
+            return {}
+        layers = [part for notes in self._logits.values() if notes for part in _take(notes).split(len(tokens.per_row))]
+        return {"balancing_loss": self._balancing_loss(layers, tokens, batch)}
+
+    def _balancing_loss(self, layers: list[Tensor], tokens: _Tokens, batch: MicroBatch) -> Tensor:
         """transformers' formula for each sequence alone. A pair counts as the mean of its two."""
         assert self.balancing is not None
         rows, group = len(tokens.per_row), self._layout.context
-        layers = [layer for notes in logits if notes for layer in _joined(notes).split(rows)]
         probabilities: Any = 0
         picks = torch.zeros_like(layers[0], dtype=torch.float32)
         for layer in layers:  # only the logits are kept, in their own dtype
@@ -93,7 +96,9 @@ class Routing:
             picks += torch.zeros_like(picks).scatter_(1, own.topk(self.balancing.top_k).indices, 1)
             probabilities = probabilities + own
         # As a product: on a GPU, index_add would sum in another order each time.
-        members = picks.new_zeros(len(batch.lengths), rows).index_put_((tokens.sequences, tokens.rows), picks.new_ones(()))
+        members = picks.new_zeros(len(batch.lengths), rows).index_put_(
+            (tokens.sequences, tokens.rows), picks.new_ones(())
+        )
         totals = group.sum(members @ torch.stack([picks, probabilities]))
         counted = totals[0].detach().sum(1, keepdim=True).clamp(min=1) / self.balancing.top_k  # tokens times layers
         losses = picks.shape[1] * (totals[0].detach() / counted) * (totals[1] / counted)
@@ -117,12 +122,17 @@ def _note_choices(notes: list[Tensor], experts: nn.Module, args: Any) -> None:
 
 
 def _note_logits(notes: list[Tensor], index: int, router: nn.Module, args: Any, output: Any) -> None:
-    notes.append((output[index] if isinstance(output, tuple) else output))
+    notes.append(output[index] if isinstance(output, tuple) else output)
 
 
-def _joined(notes: list[Tensor]) -> Tensor:
-    """A router runs more than once in a pass if its MLP runs in chunks, or its block in a loop."""
-    return notes[0].flatten(0, -2) if len(notes) == 1 else torch.cat([each.flatten(0, -2) for each in notes])
+def _take(notes: list[Tensor]) -> Tensor:
+    """There are several if an MLP runs in chunks, or a block in a loop."""
+    for tensor in notes:
+        if tensor.grad_fn is not None:  # checkpointing notes it again, which would keep the block's activations
+            tensor.grad_fn.register_hook(lambda *_: notes.clear())
+    parts = [each.flatten(0, -2) for each in notes]
+    notes.clear()
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _counts(chosen: Tensor, per_row: Tensor, experts: int) -> Tensor:

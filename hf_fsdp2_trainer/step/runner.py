@@ -47,10 +47,10 @@ class StepRunner:
         self.routing.begin_step()
         for batch in step.micro_batches:
             self.sharded.begin_micro_batch(last=batch is step.micro_batches[-1])
-            with self._attention(batch):
-                with self.routing.watching(batch) as routed, self.sharded.offloading_activations():
+            with self._attention(batch), self.routing.watching():
+                with self.sharded.offloading_activations():
                     sums = self._forward(batch)
-                loss = sums["loss"] * (scale / later)
+                loss, routed = sums["loss"] * (scale / later), self.routing.after_forward(batch)
                 if balancing := self.routing.balancing:
                     loss = loss + routed["balancing_loss"] * (balancing.coefficient * per_example / later)
                 if loss.requires_grad:

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import weakref
 
 import pytest
 import torch
@@ -28,7 +29,7 @@ IDS = torch.arange(40, 80)[None]
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     root = tmp_path_factory.mktemp("experts")
-    return {family: save_model(root / family, family) for family in expert_reference.FAMILIES}
+    return {family: save_model(root / family, family) for family in ("qwen3_moe", "gpt_oss")}
 
 
 class Snapshots(TrainerCallback):
@@ -99,6 +100,25 @@ def test_other_options_change_no_number(models, tmp_path):
     run_ranks(2, work)
 
 
+def test_what_checkpointing_computes_again_is_not_kept(tmp_path):
+    folder = save_model(tmp_path / "base", "qwen3_moe", num_hidden_layers=4)
+
+    def work():
+        trainer, again, alive = trainer_for(folder, tmp_path / "out", rows=ROWS[:1]), [], []
+
+        def note(router, args, output):
+            if torch._C._current_graph_task_id() >= 0:  # in the backward pass
+                alive.append(sum(each() is not None for each in again))
+                again.append(weakref.ref(output[0]))
+
+        for block in trainer.model.model.layers:
+            block.mlp.gate.register_forward_hook(note)
+        trainer.train()
+        return alive
+
+    assert run_ranks(1, work) == [[0] * 4]
+
+
 def test_without_router_logits_only_the_load_is_logged(tmp_path):
     folder = save_model(tmp_path / "base", "qwen3_moe", output_router_logits=False, num_experts=64)
     run_ranks(1, lambda: check(folder, tmp_path / "out") and None)
@@ -114,7 +134,8 @@ def test_a_pair_counts_as_the_mean_of_its_two_sequences(tmp_path, packed):
 
     def wanted(model, rows):
         loss = pair_reference.step(model, plain(folder), tokenizer, rows, **dpo)["loss"]
-        sides = [reference.tokenise(tokenizer, {"messages": chat})[0] for row in rows for chat in row.values()]
+        # A pair's sequences end with their last label.
+        sides = [reference.tokenise(tokenizer, {"messages": chat})[0][:-1] for row in rows for chat in row.values()]
         return {"loss": loss} | expert_reference.routing(model, sides)
 
     options = {"rows": PAIRS, "batch": 3, "tokens": 400, "objective": dpo, "lora": LORA, "tolerance": 1e-4}
@@ -127,19 +148,23 @@ def test_a_pair_counts_as_the_mean_of_its_two_sequences(tmp_path, packed):
     [
         ("qwen3_moe", "aot_eager", {}),
         ("qwen3_moe", "aot_eager", {"activation_checkpointing": "selective", "mlp_chunk_tokens": 128}),
+        ("qwen3_5_moe_text", "aot_eager", {}),  # compiled in parts, which checkpointing calls again
         ("granitemoe", "inductor", {"lora": LORA}),
     ],
     ids=str,
 )
-def test_compiled_blocks_give_the_same_in_one_graph(models, tmp_path, family, backend, options):
+def test_compiled_blocks_give_the_same_in_one_graph(tmp_path, family, backend, options):
+    folder = save_model(tmp_path / "base", family)
+
     def work():
-        check(models[family], tmp_path, compile=True, training={"torch_compile_backend": backend}, **options)
+        check(folder, tmp_path / "out", compile=True, training={"torch_compile_backend": backend}, **options)
         counters = torch._dynamo.utils.counters
         return counters["stats"]["unique_graphs"], dict(counters["graph_break"])
 
     ((graphs, breaks),) = run_ranks(1, work)
     assert breaks == {}
-    assert 1 <= graphs <= 1 + bool(options)  # a first block whose input needs no gradient, or two counts of chunks
+    most = 5 if family == "qwen3_5_moe_text" else 1 + bool(options)
+    assert 1 <= graphs <= most  # with options: a first block whose input needs no gradient, or two counts of chunks
 
 
 @pytest.mark.parametrize(
@@ -190,7 +215,9 @@ def test_in_bf16_adapters_learn_as_in_fp32(tmp_path):
     folder = save_model(tmp_path / "base", "gpt_oss", num_experts_per_tok=5, dtype=torch.bfloat16)
 
     def gradients(precision):
-        trainer = trainer_for(folder, tmp_path / precision, lora=LORA | {"init_lora_weights": False}, precision=precision)
+        trainer = trainer_for(
+            folder, tmp_path / precision, lora=LORA | {"init_lora_weights": False}, precision=precision
+        )
         trainer.add_callback(snapshots := Snapshots())
         trainer.train()
         return snapshots.steps[0][1]

@@ -56,6 +56,8 @@ class MicroBatch:
     """With `pairs`, which entry of `lengths` each target belongs to."""
     images: tuple[ImageSpan, ...] = ()
     """For a model in which the tokens of an image attend to each other in both directions."""
+    unpadded: tuple[int, ...] = ()
+    """`lengths` without padding, and without the entries at the end that are no example's."""
 
     def map(self, move: Any) -> "MicroBatch":
         inputs = {key: move(value) if isinstance(value, Tensor) else value for key, value in self.inputs.items()}
@@ -123,7 +125,10 @@ def join(examples: list[Example], extras: dict[str, Any] | None = None) -> Micro
         "input_ids": joined(rows)[None],
         "position_ids": joined([np.arange(len(row)) for row in rows])[None],
     }
-    return MicroBatch(inputs | (extras or {}), tuple(map(len, rows)), positions, targets[positions])
+    lengths = tuple(map(len, rows))
+    return MicroBatch(
+        inputs | (extras or {}), lengths, positions, targets[positions], unpadded=lengths[: len(examples)]
+    )
 
 
 def shortened(batch: MicroBatch, prefixes: SharedPrefixes | None) -> MicroBatch:

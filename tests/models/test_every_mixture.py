@@ -1,0 +1,60 @@
+"""Every architecture of the installed transformers that has experts, against the stock model."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from transformers.models.auto.configuration_auto import model_type_to_module_name
+
+from hf_fsdp2_trainer.models.experts import expert_layers, experts_per_token
+from tests import architectures, reference, sweep, tiny
+from tests.ranks import run_ranks
+
+pytestmark = pytest.mark.slow
+
+
+def whose_source_has(text):
+    models = Path(transformers.__file__).parent / "models"
+    sources = {name: (models / model_type_to_module_name(name)).glob("modeling_*.py") for name in architectures.ALL}
+    names = [name for name, files in sources.items() if any(text in file.read_text() for file in files)]
+    return [name for name in names if name not in architectures.NOT_FOR_TEXT]
+
+
+@pytest.mark.parametrize("name", whose_source_has("@use_experts_implementation"))
+def test_the_experts_that_a_token_uses_are_known(name):
+    model, seen = architectures.tiny_model(name), {}
+    for path, layer in expert_layers(model).items():
+        layer.module.register_forward_pre_hook(lambda _, args, path=path: seen.update({path: args[1].shape[1]}))
+    with torch.no_grad():
+        model(input_ids=torch.arange(8)[None], use_cache=False)
+    if not seen:
+        pytest.skip("its tiny model runs no experts")
+    assert {path: experts_per_token(model, path) for path in seen} == seen
+
+
+@pytest.mark.parametrize("name", whose_source_has("def load_balancing_loss_func"))
+def test_the_balancing_loss_is_the_stock_one_on_each_example(tmp_path, name):
+    model = architectures.tiny_model(name)
+    model.config.get_text_config().update({"output_router_logits": True, "router_aux_loss_coef": 0.5})
+    model.save_pretrained(tmp_path)
+    tiny.byte_tokenizer().save_pretrained(tmp_path)
+
+    def work():
+        stock = type(model).from_pretrained(tmp_path, attn_implementation="eager").train()
+        loss = reference.mean_loss(stock, sweep.EXAMPLES, backward=True)
+        for ids in (torch.tensor([ids]) for ids, _ in sweep.EXAMPLES):
+            without, whole = (
+                stock(input_ids=ids, labels=ids, use_cache=False, output_router_logits=each).loss
+                for each in (False, True)
+            )
+            assert whole > without
+            ((whole - without) / len(sweep.EXAMPLES)).backward()
+        gradients = {key: weight.grad for key, weight in stock.named_parameters() if weight.grad is not None}
+        return sweep.compare(tmp_path, (loss, gradients))
+
+    if name == "doge":  # a formula of its own
+        assert run_ranks(1, lambda: sweep.compare(tmp_path, None))[0].status == "refused"
+    else:
+        (outcome,) = run_ranks(1, work)
+        assert outcome.status in ("packed", "unpacked"), outcome
