@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..models.experts import expert_layers
 from ..models.parts import part_of_module
 from ..models.routers import wants_router_logits
 from ..runtime.errors import UserError
@@ -23,7 +24,10 @@ def apply_mlp_chunks(model: nn.Module, blocks: list[nn.Module], tokens: int, *, 
         problem = problem or "its output_router_logits would be those of single chunks"
     if problem:
         raise UserError(f"sharding.mlp_chunk_tokens can't be used with this model: {problem}.\nSet it to null.")
-    wrap_forward(_mlps(model, blocks), lambda forward, _: _in_chunks(forward, tokens))
+    mlps = _mlps(model, blocks)
+    wrap_forward(mlps, lambda forward, mlp: _in_chunks(forward, tokens, has_experts=bool(expert_layers(mlp))))
+    experts = [layer.module for mlp in mlps for layer in expert_layers(mlp).values()]
+    wrap_forward(experts, lambda forward, _: _experts_in_chunks(forward, tokens))
 
 
 def _mlps(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
@@ -43,15 +47,14 @@ def why_not_chunkable(model: nn.Module, blocks: list[nn.Module]) -> str | None:
     return None
 
 
-def _in_chunks(forward: Forward, tokens: int) -> Forward:
+def _in_chunks(forward: Forward, tokens: int, *, has_experts: bool) -> Forward:
     @functools.wraps(forward)
     def in_chunks(self: nn.Module, hidden: Tensor) -> Any:
         run, row = functools.partial(forward, self), hidden.flatten(0, -2)[None]
         if torch.compiler.is_compiling():
-            count = 1
-            while count * tokens < row.shape[1]:  # each count is a graph, so there are few
-                count *= 2
-            outputs = [checkpoint(run, each, use_reentrant=False) for each in row.split(shares(row.shape[1], count), 1)]
+            if has_experts:
+                return run(hidden)
+            outputs = [checkpoint(run, each, use_reentrant=False) for each in row.split(_few(row.shape[1], tokens), 1)]
         elif torch.is_grad_enabled():
             outputs = _checkpoint_each(run, row.split(tokens, 1))
         else:
@@ -62,6 +65,28 @@ def _in_chunks(forward: Forward, tokens: int) -> Forward:
         return first.view_as(hidden), *scores
 
     return in_chunks
+
+
+def _experts_in_chunks(forward: Forward, tokens: int) -> Forward:
+    """When compiled, only the experts run in chunks: what hooks note of the router can't leave two checkpoints."""
+
+    @functools.wraps(forward)
+    def in_chunks(self: nn.Module, *inputs: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():
+            return forward(self, *inputs)
+        run, sizes = functools.partial(forward, self), _few(inputs[0].shape[0], tokens)
+        chunks = zip(*(each.split(sizes) for each in inputs), strict=True)
+        return torch.cat([checkpoint(run, *chunk, use_reentrant=False) for chunk in chunks])
+
+    return in_chunks
+
+
+def _few(total: int, tokens: int) -> list[int]:
+    """The sizes of compiled chunks. Each count is a graph, so it is a power of two."""
+    count = 1
+    while count * tokens < total:
+        count *= 2
+    return shares(total, count)
 
 
 def _checkpoint_each(run: Forward, chunks: tuple[Tensor, ...]) -> list[Any]:
