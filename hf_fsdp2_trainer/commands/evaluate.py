@@ -2,6 +2,7 @@
 
 import json as json_format
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,8 @@ def run(recipe: Recipe, json: bool = False) -> int:
     ranks.on_main(lambda: predictions_file.check_room(folder))
 
     console.say(f"Answering {len(prompts):,} prompts with {recipe.model.name}")
-    sharded = assemble_for_inference(recipe.model, source, recipe.sharding, Layout.of(device, recipe.sharding.replicas))
+    sharding = replace(recipe.sharding, context_parallel=1)  # a prompt is not cut
+    sharded = assemble_for_inference(recipe.model, source, sharding, Layout.of(device, sharding))
     check_prompts(sharded.model, prompts)
     sharded.load()
     stop_at(sharded.model, tokenizer, prepared.stop_ids)
@@ -82,8 +84,8 @@ def _decodable(prompts: list[Prompt], codec: MediaCodec | None, *, skip: bool) -
 
 
 def _answers(sharded: ShardedModel, tokenizer: Any, prompts: list[Prompt], codec: MediaCodec | None) -> list[str]:
-    place = sharded.layout.data_rank, sharded.layout.data_size
-    room, size = room_for(prompts, tokenizer), _PROMPTS_PER_RANK * sharded.layout.data_size
+    place = sharded.layout.prompt_rank, sharded.layout.prompt_size
+    room, size = room_for(prompts, tokenizer), _PROMPTS_PER_RANK * sharded.layout.prompt_size
     answers: list[str] = []
     reported = time.monotonic()
     for start in range(0, len(prompts), size):

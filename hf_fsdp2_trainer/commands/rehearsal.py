@@ -1,5 +1,6 @@
 """Training's own checks, with no GPU and no weights, so that `inspect` and `prepare` refuse what it would."""
 
+import math
 import os
 from dataclasses import replace
 from functools import partial
@@ -60,13 +61,13 @@ def check_model_and_data(
     if recipe.objective.reference:
         processor = load_processor(source, recipe.model)
         reference = find_reference(recipe.objective, recipe.model, load_config(source), processor)
-    prepared.check_lengths(recipe.data.for_group(recipe.sharding.context_parallel, recipe.objective.sequences))
+    prepared.check_lengths(recipe.data.for_group(recipe.sharding.group_size, recipe.objective.sequences))
     preflight.check_data(recipe.data, args, prepared.train, list(prepared.eval_sets.values()))
     Measures(recipe.data, prepared.eval_sets).check_best_metric(args)
     if (model := _without_weights(recipe, source)) is not None:
         optimizer_setup.check_rates(recipe.model.learning_rates, model, own_optimizer=False)
-        if recipe.sharding.context_parallel > 1:
-            check_splittable(model)
+        if recipe.sharding.group_size > 1:
+            check_splittable(model, recipe.sharding.group_key)
         for examples, generations in ((prepared.train, 0), (prepared.eval, recipe.data.eval_generations)):
             if examples:
                 check_examples(model, examples, generations)
@@ -92,7 +93,9 @@ def _check_media(examples: StoredExamples, codec: MediaCodec, *, skip: bool) -> 
 def _without_weights(recipe: Recipe, source: Source) -> nn.Module | None:
     """The model as training assembles it, on fake tensors."""
     sharding, peft_config = replace(recipe.sharding, compile=False), recipe.peft_config()
-    with fake_cluster(sharding.replicas, sharding.replicas) as layout:
+    # A size that the model does not take is answered with those that would do on a node of 8.
+    shards = math.lcm(sharding.group_size, 8) if sharding.group_size > 1 else 1
+    with fake_cluster(sharding.replicas * shards, sharding, shards) as layout:
         try:
             built = assemble(recipe.model, sharding, layout, peft_config=peft_config, packed=True, source=source)
         except Failure:

@@ -51,10 +51,10 @@ def shard_model(model: Any, sharding: ShardingConfig | None = None, *, peft_conf
     if isinstance(model, ModelConfig) and (model.tokenizer or model.add_tokens):
         raise UserError("shard_model makes no tokenizer. For tokenizer and add_tokens, use the trainer.")
     sharding = sharding or ShardingConfig()
-    if sharding.activation_offload or sharding.context_parallel > 1:
-        key = "activation_offload" if sharding.activation_offload else "context_parallel"
+    if sharding.activation_offload or sharding.group_size > 1:
+        key = "activation_offload" if sharding.activation_offload else sharding.group_key
         raise UserError(f"sharding.{key} needs the trainer's step. Leave it out for shard_model.")
-    sharded = assemble(model, sharding, Layout.of(devices.start(), sharding.replicas), peft_config=peft_config)
+    sharded = assemble(model, sharding, Layout.of(devices.start(), sharding), peft_config=peft_config)
     sharded.load()
     average_scalars_at_once(sharded.model)
     if sharded.sharding.precision == "bf16" and any(p.requires_grad for p in sharded.model.parameters()):

@@ -1,4 +1,4 @@
-"""The ranks that share the tokens of one micro-batch, and their collectives. Both are differentiable."""
+"""The ranks that share the tokens of one micro-batch, and their collectives. All are differentiable."""
 
 import functools
 from collections.abc import Sequence
@@ -9,13 +9,17 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed._functional_collectives import all_to_all_single_autograd
-
-from ..runtime.errors import UserError
+from torch.distributed import _functional_collectives as functional
 
 
 def divisors(count: int) -> list[int]:
     return [each for each in range(1, count + 1) if count % each == 0]
+
+
+def choices(values: Sequence[int]) -> str:
+    """For a message: `1, 2 or 4`."""
+    *others, last = map(str, values)
+    return f"{', '.join(others)} or {last}" if others else last
 
 
 def shares(total: int, parts: int) -> list[int]:
@@ -33,16 +37,11 @@ class ContextGroup:
     group: dist.ProcessGroup | None = None
 
     @classmethod
-    def of(cls, size: int) -> Self:
-        """Collective."""
-        if (world_size := dist.get_world_size()) % size:
-            *others, last = divisors(world_size)
-            choices = f"{', '.join(map(str, others))} or {last}" if others else last
-            raise UserError(
-                f"sharding.context_parallel={size} does not divide the number of ranks, {world_size}.\n"
-                f"Each group has that many ranks. Set it to {choices}, or use a multiple of {size} ranks."
-            )
-        return cls(size, dist.get_rank() % size, _subgroup(dist.group.WORLD, size)) if size > 1 else cls()
+    def of(cls, size: int, stride: int = 1) -> Self:
+        """With a `stride`, its ranks are that far apart. Collective."""
+        if size == 1:
+            return cls()
+        return cls(size, dist.get_rank() // stride % size, _subgroup(dist.group.WORLD, size, stride))
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Over the group, on each of its ranks. A loss that each then works out alike must be divided by `size`."""
@@ -52,17 +51,32 @@ class ContextGroup:
         """All-to-all. `sent` counts the rows for each rank in turn, and `received` those from each."""
         assert self.group is not None
         if torch.compiler.is_compiling():  # the one that the compiler knows, and keeps in order
-            return all_to_all_single_autograd(rows.contiguous(), list(received), list(sent), self.group)
+            return functional.all_to_all_single_autograd(rows.contiguous(), list(received), list(sent), self.group)
         return _Exchange.apply(rows, list(sent), list(received), self.group)
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """All-gather. Every rank has as many rows."""
+        assert self.group is not None
+        if torch.compiler.is_compiling():
+            return functional.all_gather_single_autograd(rows.contiguous(), 0, self.group)
+        return _Gather.apply(rows, self.group)
+
+    def scatter_sum(self, rows: Tensor) -> Tensor:
+        """Reduce-scatter: this rank's equal share of the rows, summed over the group."""
+        assert self.group is not None
+        if torch.compiler.is_compiling():
+            return functional.reduce_scatter_single_autograd(rows.contiguous(), "sum", 0, self.group)
+        return _ScatterSum.apply(rows, self.group)
 
 
 ALONE = ContextGroup()
 
 
-@functools.lru_cache(maxsize=4)  # each new group would keep a communicator, and its buffers, for good
-def _subgroup(world: Any, size: int) -> dist.ProcessGroup:
+@functools.lru_cache(maxsize=8)  # each new group would keep a communicator, and its buffers, for good
+def _subgroup(world: Any, size: int, stride: int) -> dist.ProcessGroup:
     """A group of its own even if it has all ranks: an exchange must not queue behind FSDP's prefetching."""
-    return dist.new_subgroups(size)[0]
+    members = torch.arange(dist.get_world_size()).view(-1, size, stride).transpose(1, 2).flatten(0, 1)
+    return dist.new_subgroups_by_enumeration(members.tolist())[0]
 
 
 class _Sum(torch.autograd.Function):
@@ -76,6 +90,32 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
         return _Sum.apply(grads[0], ctx.group), None
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        whole = rows.new_empty(len(rows) * group.size(), *rows.shape[1:])
+        dist.all_gather_single(whole, rows.contiguous(), group=group)
+        return whole
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return _ScatterSum.apply(grads[0], ctx.group), None
+
+
+class _ScatterSum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        own = rows.new_empty(len(rows) // group.size(), *rows.shape[1:])
+        dist.reduce_scatter_single(own, rows.contiguous(), group=group)
+        return own
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return _Gather.apply(grads[0], ctx.group), None
 
 
 class _Exchange(torch.autograd.Function):

@@ -9,7 +9,7 @@ from torch import nn
 from ..runtime import devices, ranks
 from ..runtime.errors import UserError
 
-_ALIGNMENT = 16  # of both sides of a weight, for the float8 kernels
+ALIGNMENT = 16  # of both sides of a weight, for the float8 kernels
 # A router's small errors would send tokens to other experts.
 _ROUTERS = frozenset({"gate", "router"})
 
@@ -23,7 +23,7 @@ def apply_fp8(model: nn.Module, blocks: list[nn.Module], device: torch.device) -
     layers = {layer for block in blocks for name, layer in block.named_modules() if _takes_float8(name, layer)}
     if not layers:
         raise UserError(
-            f"sharding.fp8 needs nn.Linear layers whose sides are multiples of {_ALIGNMENT}, and this model's "
+            f"sharding.fp8 needs nn.Linear layers whose sides are multiples of {ALIGNMENT}, and this model's "
             "language blocks have none.\nSet it to false."
         )
     from .fp8_linear import convert
@@ -34,7 +34,7 @@ def apply_fp8(model: nn.Module, blocks: list[nn.Module], device: torch.device) -
 
 
 def _takes_float8(name: str, layer: nn.Module) -> bool:
-    if type(layer) is not nn.Linear or layer.in_features % _ALIGNMENT or layer.out_features % _ALIGNMENT:
+    if type(layer) is not nn.Linear or layer.in_features % ALIGNMENT or layer.out_features % ALIGNMENT:
         return False
     # An adapter is too narrow to gain from it.
     return not any(step in _ROUTERS or step.startswith("lora_") for step in name.split("."))

@@ -29,7 +29,7 @@ class Fp8Linear(Float8Linear):
         if not torch.is_grad_enabled():  # evaluation and generation show the model as it will be saved
             return nn.functional.linear(input, self.weight, self.bias)
         if self.weight.requires_grad:
-            return super().forward(input)
+            return Float8Linear.forward(self, input)  # not `super()`: for a split weight, `self` is a stand-in
         output = _FrozenProduct.apply(input, self.weight, self.linear_mm_config)
         return output if self.bias is None else output + self.bias
 

@@ -1,5 +1,6 @@
 """`fully_shard`, unit by unit."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -7,12 +8,13 @@ from typing import Any
 import torch
 from peft.utils import TrainableTokensWrapper
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard
 
 from ..models.parameters import set_tensors
 from ..runtime.errors import UserError
 from .blocks import Stack, wrap_forward
+from .layout import Layout
 
 
 @dataclass(frozen=True)
@@ -30,21 +32,27 @@ def apply_fsdp(
     model: nn.Module,
     stacks: list[Stack],
     ends: list[nn.Module],
-    mesh: DeviceMesh,
+    layout: Layout,
     compute: Compute,
     *,
     cpu_offload: bool,
     reshard_after_forward: bool,
 ) -> None:
     """Make a unit of each block, of each of `ends` (the embedding and the head), and of the rest but scalars."""
+    mesh = layout.mesh
     options: dict[str, Any] = {"mesh": mesh, "ignored_params": {each for each in model.parameters() if not each.ndim}}
     if cpu_offload:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=mesh.device_type != "cpu")
+    if layout.axes:
+        options["shard_placement_fn"] = _placement_of(layout)
 
     def unit(module: nn.Module, dtype: torch.dtype | None, *, reshard: bool, cast_inputs: bool = False) -> Any:
         policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=cast_inputs)
         _check_one_dtype(module)
-        return fully_shard(module, mp_policy=policy, reshard_after_forward=reshard, **options)
+        sharded = fully_shard(module, mp_policy=policy, reshard_after_forward=reshard, **options)
+        if layout.axes:
+            _average_over_all_ranks(sharded, layout)
+        return sharded
 
     for stack in stacks:
         groups = []
@@ -67,6 +75,33 @@ def apply_fsdp(
         else:
             unit(end, outer, reshard=False, cast_inputs=True)
     unit(model, outer, reshard=False, cast_inputs=True)
+
+
+def _placement_of(layout: Layout) -> Callable[[nn.Parameter], Any]:
+    """A weight that an axis splits is sharded across the axis's groups. Any other is sharded over all ranks."""
+    from torch.distributed.fsdp._fully_shard._fsdp_common import ShardPlacementResult  # not in torch 2.11
+    from torch.distributed.fsdp._fully_shard._fsdp_init import _get_mesh_info
+
+    meshes: dict[Any, Any] = {axis.mesh: _get_mesh_info(axis.fsdp_mesh) for axis in layout.axes.values()}
+
+    def placement(weight: nn.Parameter) -> Any:
+        if not isinstance(weight, DTensor):
+            return None
+        across, sides = meshes[weight.device_mesh], weight.to_local().shape
+        # A rank may have too few experts to go round, and FSDP would pad them to as many as there are shards.
+        by_second = len(sides) == 3 and sides[0] % across.shard_mesh_size and not sides[1] % across.shard_mesh_size
+        return ShardPlacementResult(Shard(1 if by_second else 0), across)
+
+    return placement
+
+
+def _average_over_all_ranks(unit: Any, layout: Layout) -> None:
+    """A split weight's gradient is already its whole group's, so the mean over its own mesh would be too large."""
+    for group in unit._get_fsdp_state()._fsdp_param_groups:
+        if group.mesh_info.mesh is not layout.mesh:
+            group.gradient_divide_factor = layout.world_size
+            # gloo can't scale while it sums. With one shard, FSDP would divide both before and after the sum.
+            group.force_sum_reduction_for_comms = group.mesh_info.shard_mesh_size > 1
 
 
 def apply_autocast(blocks: list[nn.Module], device_type: str) -> None:

@@ -108,10 +108,10 @@ def _remedies(
     can_pack = lora and not any(getattr(adapter, "use_dora", False) for adapter in adapters)
     eight_bit = getattr(optimizer, "eight_bit", False)
     long = data.max_length if data else 0
-    group = sharding.context_parallel
-    needed = -(-long * sequences // group)
+    group, count = sharding.context_parallel, ranks.world_size() // sharding.tensor_parallel
+    needed = -(-long * sequences // sharding.group_size)
     tokens = (data.micro_batch_tokens or needed) if data else 0
-    larger = next((size for size in divisors(ranks.world_size()) if size > group), 0) if tokens > _CHUNK_TOKENS else 0
+    larger = next((size for size in divisors(count or 1) if size > group), 0) if tokens > _CHUNK_TOKENS else 0
     whole_mlp = tokens > _CHUNK_TOKENS and not sharding.mlp_chunk_tokens
     fewer = (
         f" data.micro_batch_tokens={-(-tokens * group // larger)}"

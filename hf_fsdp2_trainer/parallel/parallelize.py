@@ -16,6 +16,7 @@ from .fsdp import Compute, apply_autocast, apply_fsdp
 from .grouped_experts import apply_grouped_experts
 from .layout import Layout
 from .mlp_chunks import apply_mlp_chunks
+from .tensor import apply_tensor_parallel
 
 
 def parallelize(
@@ -38,6 +39,9 @@ def parallelize(
     apply_grouped_experts(model, blocks)
     if packed:
         leave_balancing_to_the_step(model)
+    # Before the MLP is cut into chunks, so that only one chunk's tokens are gathered at a time.
+    if sharding.tensor_parallel > 1:
+        apply_tensor_parallel(model, layout, fp8=sharding.fp8)
     if sharding.mlp_chunk_tokens:
         apply_mlp_chunks(model, blocks, sharding.mlp_chunk_tokens, packed=packed)
     if sharding.activation_checkpointing != "none":
@@ -57,7 +61,7 @@ def parallelize(
         model,
         stacks,
         _ends(model) if packed else [],
-        layout.mesh,
+        layout,
         compute,
         cpu_offload=sharding.cpu_offload,
         reshard_after_forward=sharding.reshard_after_forward,

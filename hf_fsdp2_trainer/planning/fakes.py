@@ -12,18 +12,19 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..parallel.layout import Layout
+from ..recipe.sharding_config import ShardingConfig
 
 _COUNTING = (torch.int64, torch.int32, torch.bool)
 _MOST_REAL = 2**22  # elements in a new tensor
 
 
 @contextmanager
-def fake_cluster(ranks: int, replicas: int, context_parallel: int = 1) -> Iterator[Layout]:
+def fake_cluster(ranks: int, sharding: ShardingConfig, node_size: int) -> Iterator[Layout]:
     """Be rank 0, which has the largest shards, and make fake tensors."""
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     try:
         # Its mesh is kept, and must hold real numbers.
-        layout = Layout.of(torch.device("cpu"), replicas, context_parallel)
+        layout = Layout.of(torch.device("cpu"), sharding, node_size)
         with FakeTensorMode(allow_non_fake_inputs=True) as mode, _RealIntegers(mode):
             yield layout
     finally:

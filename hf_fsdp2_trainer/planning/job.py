@@ -48,7 +48,7 @@ class Job(Recipe):
     @property
     def budget(self) -> int:
         """Tokens in one micro-batch, over all ranks that share it."""
-        return self.data.for_group(self.sharding.context_parallel, self.objective.sequences).token_budget
+        return self.data.for_group(self.sharding.group_size, self.objective.sequences).token_budget
 
     @property
     def longest(self) -> int:

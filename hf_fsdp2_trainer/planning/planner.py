@@ -119,7 +119,7 @@ class Plan:
     @property
     def groups(self) -> int:
         """How many micro-batches run at a time."""
-        return self.job.hardware.gpus // self.job.sharding.context_parallel
+        return self.job.hardware.gpus // self.job.sharding.group_size
 
     @property
     def busy_groups(self) -> float:

@@ -74,7 +74,7 @@ def trace(job: Job, *, gpu: bool = True, whole: bool = False, scoring: bool = Fa
     try:
         small = unshrunk(job) if whole else shrink(job)
         config, sharding = small.config, replace(sharding, checkpointed_blocks=small.checkpointed_blocks)
-        with fake_cluster(job.hardware.gpus, sharding.replicas, sharding.context_parallel) as layout:
+        with fake_cluster(job.hardware.gpus, sharding, job.hardware.ranks_per_node) as layout:
             sharded = assemble(
                 config, sharding, layout, peft_config=adapters, packed=True, freeze=job.model.freeze, source=source
             )
@@ -178,7 +178,7 @@ def heaviest_batch(job: Job, *, packed: bool, compiled: bool = False) -> MicroBa
     total = total if packed else longest * job.objective.sequences
     lengths = [min(longest, total - start) for start in range(0, total, longest)]
     zeros = [np.zeros(length, dtype=np.int64) for length in lengths]
-    media = worst_case(job.config, job.data, total, job.sharding.context_parallel) or {}
+    media = worst_case(job.config, job.data, total, job.sharding.group_size) or {}
     media.pop("labels", None)
     batch = join([Example(ids, ids, (), "") for ids in zeros], media)
     if job.objective.pairs:

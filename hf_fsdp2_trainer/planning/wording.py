@@ -52,7 +52,7 @@ def describe(plan: Plan) -> str:
     job, trace, hardware = plan.job, plan.trace, plan.job.hardware
     replicas, batch = job.sharding.replicas, plan.batch
     mesh = f" as {replicas} replicas of {hardware.gpus // replicas}" if replicas > 1 else ""
-    group = job.sharding.context_parallel
+    group = job.sharding.group_size
     shared = f", each spread over {group:,} GPUs" if group > 1 else ""
     images = f", filled with {trace.media}" if trace.media else ""
     active = f" ({trace.active_parameters:,} for each token)" * (trace.active_parameters < trace.parameters)

@@ -41,7 +41,7 @@ class DataConfig:
     batch_tokens: Count | None = None
     """Sets the batch size to this over the mean length of an example."""
     micro_batch_tokens: Count | None = None
-    """Most tokens in one forward pass on one rank. None is `max_length / context_parallel`, rounded up."""
+    """Most tokens in one forward pass on one rank. None is `max_length` over the ranks that share a micro-batch."""
     shuffle: bool = True
     on_bad_row: Literal["stop", "skip"] = "stop"
     """`skip` still stops when over 5% of a source is bad."""

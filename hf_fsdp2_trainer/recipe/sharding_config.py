@@ -46,6 +46,8 @@ class ShardingConfig:
     """How many decoder blocks use activation checkpointing, from the first. None, or more than there are, is all."""
     fp8: bool = False
     """Float8 matrix products in the decoder blocks. The weights keep their dtype."""
+    tensor_parallel: Count = 1
+    """Ranks of one node that share each matrix of a block, and the tokens of one micro-batch."""
 
     def __post_init__(self) -> None:
         if self.checkpointed_blocks and self.activation_checkpointing == "none":
@@ -55,3 +57,18 @@ class ShardingConfig:
             )
         if self.fp8 and self.quantize:
             raise ValueError("fp8 would round the 4-bit weights of quantize a second time. Keep one of them.")
+        if self.quantize and self.tensor_parallel > 1:
+            raise ValueError(
+                "quantize packs whole rows of a matrix, and tensor_parallel cuts through them. Keep one of them. "
+                "context_parallel works with 4-bit weights."
+            )
+
+    @property
+    def group_size(self) -> int:
+        """Ranks that share one micro-batch."""
+        return self.context_parallel * self.tensor_parallel
+
+    @property
+    def group_key(self) -> str:
+        """For a message: the setting that makes them share it."""
+        return "tensor_parallel" if self.tensor_parallel > 1 else "context_parallel"

@@ -28,10 +28,13 @@ class Cutter:
     rank: int
     size: int
     family: Family | None
+    tensor: int = 1
+    """Neighbours that join their pieces for attention. Those must be equal, and each needs the positions of all."""
 
     @classmethod
     def of(cls, sharded: ShardedModel) -> Self:
-        return cls(sharded.layout.context.rank, sharded.layout.context.size, family_of(sharded.model.config))
+        layout = sharded.layout
+        return cls(layout.context.rank, layout.context.size, family_of(sharded.model.config), layout.tensor.size)
 
     def __call__(self, step: Step) -> Step:
         return replace(step, micro_batches=list(map(self.piece, step.micro_batches)))
@@ -42,7 +45,8 @@ class Cutter:
             batch = with_image_spans(batch, self.family.config.image_token_id)
         if self.size == 1:
             return batch
-        batch = _lengthened(batch, _LEAST_TOKENS * self.size)
+        tokens = max(batch.inputs["input_ids"].shape[1], _LEAST_TOKENS * self.size)
+        batch = _lengthened(batch, tokens + (-tokens % self.size if self.tensor > 1 else 0))
         ids, position_ids = batch.inputs["input_ids"], batch.inputs["position_ids"]
         sizes = shares(ids.shape[1], self.size)
         start = sum(sizes[: self.rank])
@@ -52,7 +56,9 @@ class Cutter:
             ids = self.family.as_images(ids)
             wanted = [int((piece == self.family.config.image_token_id).sum()) for piece in ids.split(sizes, dim=1)]
             inputs = self._own_frames(self.family, batch.inputs, wanted)
-        inputs |= {"input_ids": ids[:, start:end].clone(), "position_ids": position_ids[..., start:end].clone()}
+        first = start - self.rank % self.tensor * (end - start)
+        joined = position_ids[..., first : first + self.tensor * (end - start)]
+        inputs |= {"input_ids": ids[:, start:end].clone(), "position_ids": joined.clone()}
         own = ((batch.positions >= start) & (batch.positions < end)).nonzero().squeeze(1)
         positions, owners = batch.positions[own] - start, None if batch.owners is None else batch.owners[own]
         return replace(batch, inputs=inputs, positions=positions, targets=batch.targets[own], owners=owners)

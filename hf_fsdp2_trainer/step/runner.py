@@ -9,6 +9,7 @@ from torch import Tensor
 from ..data.batch.loader import MicroBatch, Step
 from ..parallel import gradients
 from ..parallel.sharded_model import ShardedModel
+from ..parallel.tensor import tokens_in_pieces
 from ..runtime import devices
 from ..weights.shards import reshard
 from .attention import check_splittable, packed_attention, why_not_packable
@@ -32,7 +33,7 @@ class StepRunner:
         self.routing = Routing(sharded.model, sharded.layout)
         self.why_not_packed = why_not_packable(sharded.model)
         if sharded.layout.context.size > 1:
-            check_splittable(sharded.model)
+            check_splittable(sharded.model, sharded.sharding.group_key)
         self._device = sharded.layout.device
         self._flash = devices.has_flash_attention(self._device) if flash is None else flash
         self._longest = longest
@@ -47,7 +48,7 @@ class StepRunner:
         self.routing.begin_step()
         for batch in step.micro_batches:
             self.sharded.begin_micro_batch(last=batch is step.micro_batches[-1])
-            with self._attention(batch), self.routing.watching():
+            with self._attention(batch), tokens_in_pieces(), self.routing.watching():
                 with self.sharded.offloading_activations():
                     sums = self._forward(batch)
                 loss, routed = sums["loss"] * (scale / later), self.routing.after_forward(batch)
@@ -74,7 +75,7 @@ class StepRunner:
         """This rank's sums."""
         totals: dict[str, Tensor] = {}
         for batch in step.micro_batches:
-            with self._attention(batch):
+            with self._attention(batch), tokens_in_pieces():
                 add_to(totals, self._forward(batch))
         return totals
 
@@ -89,7 +90,7 @@ class StepRunner:
             longest=self._longest,
             prefixes=batch.prefixes,
             images=batch.images,
-            context=self.sharded.layout.context,
+            context=self.sharded.layout.ulysses,
         )
 
     def _forward(self, batch: MicroBatch) -> dict[str, Tensor]:

@@ -201,9 +201,9 @@ def sharding_for(
     bf16 = args.mixed_precision == "bf16"
     asker = "TrainingArguments.bf16" if args.bf16 else "The accelerate config's mixed_precision"
     from_fsdp = _from_fsdp_config(args)
-    if asked is not None and asked.context_parallel > 1 and not packed:
+    if asked is not None and asked.group_size > 1 and not packed:
         raise UserError(
-            "sharding.context_parallel cuts rows that are packed here, and can't cut the batches of your own "
+            f"sharding.{asked.group_key} cuts rows that are packed here, and can't cut the batches of your own "
             "dataset and collator.\nPass raw rows and data=DataConfig(), or set it to 1."
         )
     if asked is None and not packed:

@@ -136,7 +136,7 @@ class FSDP2Trainer(transformers.Trainer):
             "early_stopping": self.__best.stopping,
         }
         rank_check.compare_settings(self.__configs | {"training": args}, peft_config, save_every_minutes)
-        self.__layout = Layout.of(device, sharding.replicas, sharding.context_parallel)
+        self.__layout = Layout.of(device, sharding)
         arguments.agree_on_output_dir(args)
         self.__checkpointer = Checkpointer(args, self.__layout, save_every_minutes)
         self.__factory = ModelFactory(sharding, stock_compute, self.__layout, peft_config, packed)
@@ -151,7 +151,7 @@ class FSDP2Trainer(transformers.Trainer):
         self.__feed: Feed = CollatedFeed(self.__meter)
         if data is not None:
             rank_check.compare_rows(train_dataset=train_dataset, eval_dataset=eval_dataset)
-            data = data.for_group(sharding.context_parallel, objective.sequences)
+            data = data.for_group(sharding.group_size, objective.sequences)
             examples = PackedData(
                 data, args, model, source, processing_class, train_dataset, eval_dataset, pairs=objective.pairs
             )

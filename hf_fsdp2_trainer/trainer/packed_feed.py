@@ -153,7 +153,7 @@ class PackedFeed(Feed):
 
     def train(self, stock: Stock, batch: Step, args: TrainingArguments, done: int, optimizer: Any) -> Tensor:
         # So a resumed run has no random state to restore, on any number of ranks.
-        key = [args.seed % 2**32, done, self._layout.token_rank]
+        key = [args.seed % 2**32, done, self._layout.rank]
         set_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
         self._step = step = self._without_bad_rows(batch, self._examples_of(batch))
         self._switch("train", optimizer)
@@ -235,7 +235,7 @@ class PackedFeed(Feed):
         bad = self._undecodable.get(examples.fingerprint, ())
         if not (prompts := examples.first_prompts(self._config.eval_generations, bad)):
             return {}
-        tokenizer, place = tokenizer_of(self.data.processor), (self._layout.token_rank, self._layout.token_size)
+        tokenizer, place = tokenizer_of(self.data.processor), (self._layout.prompt_rank, self._layout.prompt_size)
         texts = answer(self._model, tokenizer, prompts, self.data.codec, room_for(prompts, tokenizer), *place)
         self._answers = show_answers(prompts, texts, done, _SHOWN_WHEN_SCORED if self._config.metrics else None)
         return self.data.measures.score(prompts, texts)

@@ -37,7 +37,8 @@ class Gradients(TrainerCallback):
     def on_pre_optimizer_step(self, args, state, control, model, **_):
         grads = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
         for grad in grads.values():
-            assert_sharded(grad, grad.device_mesh.shape[-1], grad.device_mesh.get_coordinate()[-1])
+            if grad.device_mesh.mesh_dim_names[-1] == "shard":  # and not split along another axis
+                assert_sharded(grad, grad.device_mesh.shape[-1], grad.device_mesh.get_coordinate()[-1])
         self.steps.append({name: grad.full_tensor().clone() for name, grad in grads.items()})
 
 
