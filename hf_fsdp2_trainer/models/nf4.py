@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from ..runtime import fusion
 from ..runtime.errors import UserError
 from .parts import parts_of
 
@@ -87,45 +88,73 @@ def code_pairs(packed: torch.Tensor, columns: int) -> torch.Tensor:
     """Each byte of codes, unmasked and as int32."""
     raw, blocks, runs = packed.view(torch.uint8), _blocks(columns), _runs(columns)
     masks = raw[:, blocks * _BLOCK_BYTES :][:, :runs, None].int()  # so that one pass both unmasks and widens
-    return (raw[:, : blocks * BLOCK // 2].unflatten(1, (runs, -1)) ^ masks).flatten()
+    return (raw[:, : blocks * BLOCK // 2].unflatten(1, (runs, -1)) ^ masks).flatten(1)
 
 
 def unpack(packed: torch.Tensor, columns: int, pairs: torch.Tensor) -> torch.Tensor:
     """The weight that `packed` stands for, in its dtype."""
-    count, blocks = len(packed), _blocks(columns)
-    scales = packed.view(torch.bfloat16)[:, blocks * BLOCK // 4 : blocks * _BLOCK_BYTES // 2]
-    values = pairs.index_select(0, code_pairs(packed, columns)).view(packed.dtype).view(count, blocks, BLOCK)
-    return values.mul_(scales[..., None]).flatten(1)[:, :columns]
+    return _decode(packed.view(torch.uint8), packed.view(torch.bfloat16), pairs, columns, packed.dtype)
+
+
+def _decode(
+    raw: torch.Tensor, halves: torch.Tensor, pairs: torch.Tensor, columns: int, dtype: torch.dtype
+) -> torch.Tensor:
+    """`raw` and `halves` are the packed weight as bytes and as bf16. `pairs` is `pair_table`, or its two columns."""
+    blocks = _blocks(columns)
+    scales = halves[:, blocks * BLOCK // 4 : blocks * _BLOCK_BYTES // 2]
+    codes = code_pairs(raw, columns)
+    values = pairs[codes] if pairs.ndim == 2 else pairs.index_select(0, codes.flatten()).view(dtype)
+    return values.view(-1, blocks, BLOCK).mul_(scales[..., None]).flatten(1)[:, :columns]
+
+
+_fused_decode = fusion.Kernel(_decode, "NF4's unpacking")
+
+
+@torch.library.custom_op("hf_fsdp2::nf4_unpack", mutates_args=())
+def fused_unpack(packed: torch.Tensor, columns: int, pairs: torch.Tensor) -> torch.Tensor:
+    """`unpack` in one kernel. As an operator it also compiles under selective checkpointing, and can be planned."""
+    # The compiler would write a tensor out to view it in a dtype of another size, so all such views are made here.
+    raw, halves = (fusion.any_size(packed.view(dtype)) for dtype in (torch.uint8, torch.bfloat16))
+    levels = pairs.view(packed.dtype).view(-1, 2).detach()
+    with torch.no_grad(), torch.autocast(packed.device.type, enabled=False):  # one graph for both passes
+        return _fused_decode(raw, halves, levels, columns, packed.dtype).contiguous()
+
+
+@fused_unpack.register_fake
+def _unpacked_shape(packed: torch.Tensor, columns: int, pairs: torch.Tensor) -> torch.Tensor:
+    return packed.new_empty(packed.shape[0], columns)
 
 
 class _Multiply(torch.autograd.Function):
     """Keeps the packed weight for the backward pass. Autograd alone would keep the unpacked one."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: torch.Tensor, packed: torch.Tensor, pairs: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, inputs: torch.Tensor, packed: torch.Tensor, pairs: torch.Tensor, fused: bool) -> torch.Tensor:
         ctx.save_for_backward(packed, pairs)
-        ctx.columns = inputs.shape[-1]
-        return F.linear(inputs, unpack(packed, ctx.columns, pairs))
+        ctx.columns, ctx.fused = inputs.shape[-1], fused
+        return F.linear(inputs, (fused_unpack if fused else unpack)(packed, ctx.columns, pairs))
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:  # type: ignore[override]
         packed, pairs = ctx.saved_tensors
-        return grad @ unpack(packed, ctx.columns, pairs).to(grad.dtype), None, None
+        weight = (fused_unpack if ctx.fused else unpack)(packed, ctx.columns, pairs)
+        return grad @ weight.to(grad.dtype), None, None, None
 
 
 class NF4Linear(nn.Linear):
-    """A frozen linear layer whose `weight` is packed."""
+    """A frozen linear layer whose `weight` is packed. Its unpacking is compiled if `why_eager` is None."""
 
-    def __init__(self, linear: nn.Linear, pairs: torch.Tensor) -> None:
+    def __init__(self, linear: nn.Linear, pairs: torch.Tensor, why_eager: str | None = "not asked for") -> None:
         super().__init__(linear.in_features, linear.out_features, bias=False, device="meta")
         dtype = linear.weight.dtype
         shape = (self.out_features, packed_width(self.in_features, dtype))
         self.weight = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
         self.bias = linear.bias
         self.pairs = pairs  # not a buffer, which `to_empty` would wipe
+        self.why_eager = why_eager
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        output = _Multiply.apply(input, self.weight, self.pairs)
+        output = _Multiply.apply(input, self.weight, self.pairs, self.why_eager is None)
         return output if self.bias is None else output + self.bias
 
 
@@ -138,14 +167,16 @@ def quantize(model: Any, device: torch.device) -> None:
     linears = {
         name: each for name, each in model.named_modules() if type(each) is nn.Linear and f"{name}.weight" in frozen
     }
-    if 2 * sum(frozen[f"{name}.weight"] for name in linears) <= sum(frozen.values()):
+    count = sum(frozen[f"{name}.weight"] for name in linears)
+    if 2 * count <= sum(frozen.values()):
         raise UserError(
             "sharding.quantize: nf4 packs frozen nn.Linear layers, and they hold little or none of this "
             "language model (fused experts and Conv1D layers are not packed).\nSet sharding.quantize=null."
         )
     tables = {dtype: pair_table(dtype, device) for dtype in {one.weight.dtype for one in linears.values()}}
+    why_eager = fusion.why_eager(device, count)
     for name, linear in linears.items():
-        model.set_submodule(name, NF4Linear(linear, tables[linear.weight.dtype]).train(linear.training))
+        model.set_submodule(name, NF4Linear(linear, tables[linear.weight.dtype], why_eager).train(linear.training))
 
 
 def mark_packed(model: nn.Module) -> None:

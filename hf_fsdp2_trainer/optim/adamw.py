@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 
+from ..runtime import fusion
 from ..runtime.errors import UserError
 from ..runtime.region import Region, local, placed_like
 from . import rounding
+from .update import CODED, PLAIN, Draws, Factors, Tensors, fused_update, read_moments, update, write_moments
 
 # Elements in one piece of the update. A piece fits a CPU's cache, and outlasts a GPU's kernel launch.
 HOST_PIECE = 2**18
@@ -23,15 +25,14 @@ DEVICE_PIECE = 2**23
 _FEWEST_ELEMENTS = 4096
 _FEWEST_COLUMNS = 32
 
-Tensors = dict[str, torch.Tensor]
-Draws = list[torch.Tensor]
-
 
 class LeanAdamW(torch.optim.Optimizer):
     """AdamW that computes in fp32, piece by piece, and rounds whatever it stores stochastically.
 
     States have the weight's dtype, or with `eight_bit` one byte each, except for the weights in `full_size`.
     Each is sharded like its weight, in a shape that does not depend on the number of ranks.
+
+    `fused` says whether the update is compiled. None leaves it to `fusion.why_eager`.
     """
 
     def __init__(
@@ -46,12 +47,23 @@ class LeanAdamW(torch.optim.Optimizer):
         full_size: Iterable[torch.Tensor] = (),
         seed: int = 0,
         piece: int | None = None,
+        fused: bool | None = None,
     ) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
         self.eight_bit = eight_bit
         self._full_size = {id(param) for param in full_size}
         self._seed = seed
         self.piece = piece
+        self._fused = fused
+        self._places = functools.cache(_places)
+
+    @functools.cached_property
+    def why_eager(self) -> str | None:
+        """None if the update is compiled. It is chosen once, by all ranks together."""
+        if self._fused is not None:
+            return None if self._fused else "fused=False"
+        params = [param for group in self.param_groups for param in group["params"]]
+        return fusion.why_eager(params[0].device, sum(param.numel() for param in params))
 
     def state_of(self, param: torch.Tensor) -> dict[str, torch.Tensor]:
         """The state of one weight, made if it is new."""
@@ -84,7 +96,7 @@ class LeanAdamW(torch.optim.Optimizer):
         noise = self._noise(0, param.device, _columns(param))
         pieces = zip(_pieces(param, saved, noise), _pieces(param, state, noise), strict=True)
         for (theirs, _), (ours, draws) in pieces:
-            _write_moments(ours, *_read_moments(theirs), draws)
+            write_moments(ours, *read_moments(theirs), draws)
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -105,15 +117,29 @@ class LeanAdamW(torch.optim.Optimizer):
             loss = None if closure is None else closure()
         widest = max((_columns(p) for group in self.param_groups for p in group["params"]), default=1)
         noise = functools.lru_cache(maxsize=1)(functools.partial(self._noise, widest=widest))
+        on_device = functools.cache(_on_device)
+        eager = self.why_eager is not None
         for group in self.param_groups:
             for param in group["params"]:
                 if param.grad is None:
                     continue
                 step = int(self.state_of(param)["step"].add_(1))
                 tensors = {**self.state[param], "weight": param, "grad": param.grad}
-                for piece, draws in _pieces(param, tensors, noise(step, param.device)):
-                    _update(piece, draws, group, step)
+                factors, device = Factors.of(group, step), param.device
+                if eager:
+                    for piece, draws in _pieces(param, tensors, noise(step, device)):
+                        update(piece, draws, factors)
+                elif local(param).numel():
+                    self._update_fused(param, tensors, noise(step, device), on_device(factors, device))
         return loss
+
+    def _update_fused(
+        self, param: torch.Tensor, tensors: Tensors, noise: rounding.Noise, factors: torch.Tensor
+    ) -> None:
+        rows, width = _as_rows(param, tensors)
+        places = self._places(Region.of(param), param.shape, width, noise.period, param.device)
+        states = [rows[name] for name in (CODED if "root_codes" in rows else PLAIN)]
+        fused_update(rows["weight"], rows["grad"], states, places, noise.table, factors)
 
     def _noise(self, step: int, device: torch.device, widest: int) -> rounding.Noise:
         piece = self.piece or (HOST_PIECE if device.type == "cpu" else DEVICE_PIECE)
@@ -148,38 +174,30 @@ def _row_runs(region: Region, shape: torch.Size) -> Iterable[range]:
     return runs
 
 
-def _update(piece: Tensors, draws: Draws, group: dict[str, Any], step: int) -> None:
-    (beta1, beta2), rate = group["betas"], float(group["lr"])
-    first, second = _read_moments(piece)
-    grad, weight = piece["grad"].float(), piece["weight"].float()
-    first.lerp_(grad, 1 - beta1)
-    second.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-    if group["weight_decay"]:
-        weight.mul_(1 - rate * group["weight_decay"])
-    correction = math.sqrt(1 - beta2**step)
-    size = rate * correction / (1 - beta1**step)
-    weight.addcdiv_(first, second.sqrt().add_(group["eps"] * correction), value=-size)
-    rounding.store(piece["weight"], weight, draws[0])
-    _write_moments(piece, first, second, draws)
+def _on_device(factors: Factors, device: torch.device) -> torch.Tensor:
+    return torch.tensor(factors, dtype=torch.float32, device="cpu").to(device, non_blocking=True)
 
 
-def _read_moments(piece: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
-    if "root_codes" not in piece:
-        return piece["exp_avg"].float(), piece["exp_avg_sq"].float()
-    root = rounding.decode_root(piece["root_codes"], piece["root_scales"])
-    first = rounding.decode_ratio(piece["ratio_codes"], piece["ratio_scales"]).mul_(root)
-    return first, root.square_()
+def _as_rows(param: torch.Tensor, tensors: Tensors) -> tuple[Tensors, int]:
+    """Each of `tensors` in rows that are unbroken in the whole weight too, and the length of those rows.
+
+    A row is one block where it can be, so that weights of all shapes share a graph.
+    """
+    unbroken = math.gcd(*map(len, Region.of(param).runs[-1])) if param.ndim > 1 else 1
+    block = rounding.block_width(_columns(param) if "root_codes" in tensors else unbroken)
+    width = unbroken if unbroken % block else block
+    count = local(param).numel() // width
+    return {name: local(each).view(count, -1) for name, each in tensors.items() if name != "step"}, width
 
 
-def _write_moments(piece: Tensors, first: torch.Tensor, second: torch.Tensor, draws: Draws) -> None:
-    if "root_codes" not in piece:
-        rounding.store(piece["exp_avg_sq"], second, draws[1])
-        rounding.store(piece["exp_avg"], first, draws[2])
-        return
-    rounding.encode_root(piece["root_codes"], piece["root_scales"], second.sqrt_(), draws[1])
-    # Over the root as it was stored, so that its rounding error cancels when the two are multiplied.
-    first.div_(rounding.decode_root(piece["root_codes"], piece["root_scales"]))
-    rounding.encode_ratio(piece["ratio_codes"], piece["ratio_scales"], first, draws[2])
+def _places(region: Region, shape: torch.Size, width: int, period: int, device: torch.device) -> torch.Tensor:
+    """For each run of `width` local elements, the place of its first one in the whole weight, modulo `period`."""
+    places = torch.zeros(1, dtype=torch.int64, device=device)
+    for axis, (size, runs) in enumerate(zip(shape or (1,), region.runs, strict=True), start=1):
+        stride = width if axis == len(region.runs) else 1
+        own = torch.cat([torch.arange(run.start, run.stop, stride, device=device) for run in runs])
+        places = (places[:, None] * size + own).flatten()
+    return (places % period).int()
 
 
 def _columns(tensor: torch.Tensor) -> int:

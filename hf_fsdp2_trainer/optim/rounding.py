@@ -1,7 +1,5 @@
 """Storing fp32 numbers in fewer bits, so that the error is zero on average."""
 
-import functools
-
 import torch
 import torch.nn.functional as F
 
@@ -23,12 +21,18 @@ class Noise:
         generator = torch.Generator(device).manual_seed((seed * 1_000_003 + step) % 2**63)
         table = torch.randint(2**16, (period,), dtype=torch.int32, device=device, generator=generator)
         self.period = period
-        self._table = table.repeat(2)
+        self.table = table.repeat(2)
 
     def at(self, start: int, shape: torch.Size, use: int) -> torch.Tensor:
         """Draws for the elements from `start` on. The three `use`s of one element get different ones."""
         first = (start + use * (self.period // 3)) % self.period
-        return self._table[first : first + shape.numel()].view(shape)
+        return self.table[first : first + shape.numel()].view(shape)
+
+
+def rows_of(table: torch.Tensor, starts: torch.Tensor, width: int, use: int) -> torch.Tensor:
+    """What `Noise.at` gives for `width` elements from each of `starts`. Compiled, it is read in place."""
+    period = len(table) // 2
+    return table.unfold(0, width, 1)[(starts + use * (period // 3)) % period]
 
 
 def store(target: torch.Tensor, values: torch.Tensor, draws: torch.Tensor) -> None:
@@ -40,11 +44,12 @@ def store(target: torch.Tensor, values: torch.Tensor, draws: torch.Tensor) -> No
         target.copy_(values)
 
 
-@functools.cache
 def block_width(columns: int) -> int:
     """One that divides the row if there is any, since padding costs a copy."""
-    widths = range(min(BLOCK, columns), min(BLOCK, columns) // 2, -1)
-    return next((width for width in widths if columns % width == 0), BLOCK)
+    for width in range(min(BLOCK, columns), min(BLOCK, columns) // 2, -1):
+        if columns % width == 0:
+            return width
+    return BLOCK
 
 
 def to_blocks(rows: torch.Tensor) -> torch.Tensor:

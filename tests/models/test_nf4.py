@@ -26,7 +26,7 @@ def test_the_format_is_torchaos_without_its_second_quantisation():
     weight = torch.randn(128, 256, generator=torch.Generator().manual_seed(0)).bfloat16().float()
     theirs = to_nf4(weight)
     torch.testing.assert_close(nf4.levels(), theirs.nf4, atol=1e-4, rtol=0)
-    codes = nf4.code_pairs(nf4.pack(weight, torch.float32), 256)
+    codes = nf4.code_pairs(nf4.pack(weight, torch.float32), 256).flatten()
     assert (codes == theirs.quantized_data).float().mean() > 0.999
     assert (round_trip(weight) - weight).norm() <= (theirs.get_original_weight() - weight).norm()
     assert nf4.packed_width(8192, torch.bfloat16) * 16 / 8192 == 4.25 + 8 / 256
