@@ -174,7 +174,7 @@ def quantize(model: Any, device: torch.device) -> None:
             "language model (fused experts and Conv1D layers are not packed).\nSet sharding.quantize=null."
         )
     tables = {dtype: pair_table(dtype, device) for dtype in {one.weight.dtype for one in linears.values()}}
-    why_eager = fusion.why_eager(device, count)
+    why_eager = fusion.why_eager(device, count, gains_on_cpu=False)  # a look-up does not vectorise there
     for name, linear in linears.items():
         model.set_submodule(name, NF4Linear(linear, tables[linear.weight.dtype], why_eager).train(linear.training))
 

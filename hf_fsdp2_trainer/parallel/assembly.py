@@ -16,6 +16,7 @@ from transformers import PreTrainedConfig
 from ..models import adapter_settings, lora, nf4, text_only, token_rows
 from ..models.build import build_empty, load_config, rebuild_buffers
 from ..models.families import is_text_only
+from ..models.image_attention import attend_over_all_images
 from ..models.names import adapters_of, unwrap
 from ..models.parameters import replace_parameters, take_weights
 from ..models.quantisation import drop_quantisation
@@ -119,6 +120,8 @@ def assemble(
     if sharding.quantize:
         nf4.quantize(model, layout.device)
     token_rows.compute_rows_alone(model, layout.device)
+    if devices.has_flash_attention(layout.device):
+        attend_over_all_images(model)
     class_name = model._get_name()
     stacks = parallelize(model, layout, sharding, compute, packed=packed, compile_options=compile_options or {})
     with oom.while_loading(model, sharding):

@@ -42,6 +42,9 @@ def start(kind: str | None = None, timeout: float = 1800) -> torch.device:
     ranks.check_timeout(timeout)
     ranks.arrival_timeout()  # a wrong one is refused now, and not at the first save
     _tune_allocator(kind)
+    if kind == "cuda":
+        # SDPA prefers cuDNN on H100 and B200, which builds a plan for each new length: in generation, for each token.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     _allow_sockets(int(os.environ.get("WORLD_SIZE", 1)))
     device = torch.device("cpu") if kind == "cpu" else _claim_gpu(kind)
     if not dist.is_initialized():

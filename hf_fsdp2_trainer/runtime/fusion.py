@@ -22,12 +22,15 @@ _OPTIONS = {
 _MOST_GRAPHS = 256
 
 
-def why_eager(device: torch.device, weights: int) -> str | None:
+def why_eager(device: torch.device, weights: int, *, gains_on_cpu: bool = True) -> str | None:
     """Why a kernel that goes over so many `weights` is not compiled, or None. All ranks ask together."""
-    if device.type == "cpu" and weights < FEWEST_ON_CPU:
-        return f"fewer than {FEWEST_ON_CPU:,} weights on CPU"
-    if dist.is_initialized() and dist.get_backend() == "fake":  # a plan, which is for another machine
+    large = weights >= FEWEST_ON_CPU
+    if large and dist.is_initialized() and dist.get_backend() == "fake":  # a plan for GPUs, traced on the CPU device
         return None
+    if device.type == "cpu" and not gains_on_cpu:
+        return "faster on CPU"
+    if device.type == "cpu" and not large:
+        return f"fewer than {FEWEST_ON_CPU:,} weights on CPU"
     return _any_ranks_problem(device)
 
 

@@ -44,7 +44,7 @@ from ..weights.shards import reshard
 from . import arguments, optimizer_setup, rank_check
 from .best_model import BestModel
 from .collated_feed import CollatedFeed, collated_loader
-from .display import Profile, ProgressBar, describe_model
+from .display import Profile, ProgressBar, describe_kernels, describe_model
 from .feed import Feed, LossSetup, Stock
 from .gradient_check import checked_norm
 from .meter import Meter
@@ -368,6 +368,7 @@ class FSDP2Trainer(transformers.Trainer):
         reshard(self.model)
         prepared = super()._prepare_for_training(max_steps, *args, **kwargs)
         optimizer_setup.check_holds_shards(self.optimizer, self.model)
+        describe_kernels(self.model, self.__plain_optimizer)
         self.__meter.restart()
         return prepared
 

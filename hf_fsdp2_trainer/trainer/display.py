@@ -15,6 +15,7 @@ from ..data.batch.mix import mix_lines
 from ..data.stream.stream import StreamSetup, stream_lines
 from ..data.types import Prompt
 from ..models import nf4
+from ..optim import LeanAdamW
 from ..parallel.compilation import why_auto_is_off
 from ..parallel.fp8 import float8_share
 from ..parallel.sharded_model import ShardedModel
@@ -61,6 +62,15 @@ def _describe_fp8(sharded: ShardedModel) -> None:
     _row("fp8", f"float8 products for {share}{', emulated on CPU' * on_cpu}")
     if not on_cpu and not sharded.compiled:
         console.warn("sharding.fp8 is slower than bf16 unless its casts are compiled. Set sharding.compile=true.")
+
+
+def describe_kernels(model: torch.nn.Module, optimizer: Any) -> None:
+    """Whether each of our own kernels that the run uses is compiled. All ranks call it."""
+    users: dict[str, Any] = {"NF4 unpacking": each for each in model.modules() if isinstance(each, nf4.NF4Linear)}
+    if isinstance(optimizer, LeanAdamW):
+        users["AdamW update"] = optimizer
+    for name, user in users.items():
+        _row("kernels", f"{name} eager ({user.why_eager})" if user.why_eager else f"{name} compiled")
 
 
 def describe_data(steps: Steps, count: int, notes: list[str], runner: StepRunner) -> None:

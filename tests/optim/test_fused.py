@@ -167,8 +167,7 @@ def test_fused_unpacking_has_the_eager_bits_on_a_gpu():
 
 @pytest.mark.parametrize("name", ["8bit", "nf4"])
 def test_released_checkpoints_resume_compiled(here, name, backend, monkeypatch, capfd):  # noqa: F811
-    monkeypatch.setattr(fusion, "why_no_compiler", lambda device: None)
-    monkeypatch.setattr(fusion, "FEWEST_ON_CPU", 0)
+    monkeypatch.setattr(fusion, "why_eager", lambda *args, **kwargs: None)
     run_ranks(1, lambda: trainer_of(name, name).train(resume_from_checkpoint=True).global_step)
     assert " compiled" in "".join(capfd.readouterr())
     for ours, theirs in zip(metrics(Path(name)), tiny.read_jsonl(FIXTURE / f"{name}.jsonl"), strict=True):
@@ -182,7 +181,7 @@ def test_qlora_has_the_eager_curve_beside_other_options(tmp_path, device, shardi
     folder = tiny.save_model(tmp_path / "model", hidden_size=64, intermediate_size=64, head_dim=16)
 
     def losses(problem):
-        fusion.why_eager = lambda device, weights: problem
+        fusion.why_eager = lambda *args, **kwargs: problem
         quick = {"torch_compile_backend": "aot_eager"} if device == "cpu" and "compile" in sharding else {}
         args = TrainingArguments(
             str(tmp_path / str(problem)), max_steps=3, logging_steps=1, save_strategy="no", **quick
@@ -213,7 +212,7 @@ def test_the_summary_says_why_a_small_cpu_run_is_eager(tmp_path, capfd):
 
     assert run_ranks(1, work) == [0]
     said = " ".join("".join(capfd.readouterr()).split())
-    assert "kernels NF4 unpacking eager (fewer than 50,000,000 weights on CPU)" in said
+    assert "kernels NF4 unpacking eager (faster on CPU)" in said
     assert "kernels AdamW update eager (fewer than 50,000,000 weights on CPU)" in said
 
 

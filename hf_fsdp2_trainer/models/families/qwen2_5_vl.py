@@ -9,9 +9,10 @@ from .qwen2_vl import TYPICAL_PATCHES, Qwen2VL
 
 
 class Qwen25VL(Qwen2VL):
-    def boundaries(self, grid: torch.Tensor) -> dict[str, torch.Tensor]:
+    def boundaries(self, grid: torch.Tensor) -> dict[str, Any]:
         order, ends = get_vision_window_index(grid, self.merge, self.vision.window_size, self.vision.patch_size)
-        return {**super().boundaries(grid), "window_index": order, "cu_window_seqlens": ends}
+        windows = {"window_index": order, "cu_window_seqlens": ends, "max_window_seqlen": int(ends.diff().max())}
+        return super().boundaries(grid) | windows
 
     def work_per_patch(self) -> float:
         vision, width = self.vision, self.vision.hidden_size
