@@ -85,10 +85,10 @@ def pair_table(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
 
 
 def code_pairs(packed: torch.Tensor, columns: int) -> torch.Tensor:
-    """Each byte of codes, unmasked and as int32."""
+    """Each byte of codes, unmasked and as int32, by row and run."""
     raw, blocks, runs = packed.view(torch.uint8), _blocks(columns), _runs(columns)
     masks = raw[:, blocks * _BLOCK_BYTES :][:, :runs, None].int()  # so that one pass both unmasks and widens
-    return (raw[:, : blocks * BLOCK // 2].unflatten(1, (runs, -1)) ^ masks).flatten(1)
+    return raw[:, : blocks * BLOCK // 2].unflatten(1, (runs, -1)) ^ masks
 
 
 def unpack(packed: torch.Tensor, columns: int, pairs: torch.Tensor) -> torch.Tensor:
@@ -100,11 +100,11 @@ def _decode(
     raw: torch.Tensor, halves: torch.Tensor, pairs: torch.Tensor, columns: int, dtype: torch.dtype
 ) -> torch.Tensor:
     """`raw` and `halves` are the packed weight as bytes and as bf16. `pairs` is `pair_table`, or its two columns."""
-    blocks = _blocks(columns)
+    count, blocks = raw.shape[0], _blocks(columns)
     scales = halves[:, blocks * BLOCK // 4 : blocks * _BLOCK_BYTES // 2]
     codes = code_pairs(raw, columns)
     values = pairs[codes] if pairs.ndim == 2 else pairs.index_select(0, codes.flatten()).view(dtype)
-    return values.view(-1, blocks, BLOCK).mul_(scales[..., None]).flatten(1)[:, :columns]
+    return values.view(count, blocks, BLOCK).mul_(scales[..., None]).flatten(1)[:, :columns]
 
 
 _fused_decode = fusion.Kernel(_decode, "NF4's unpacking")
@@ -125,6 +125,17 @@ def _unpacked_shape(packed: torch.Tensor, columns: int, pairs: torch.Tensor) -> 
     return packed.new_empty(packed.shape[0], columns)
 
 
+def _input_gradient(
+    grad: torch.Tensor, packed: torch.Tensor, columns: int, pairs: torch.Tensor, fused: bool
+) -> torch.Tensor:
+    return grad @ (fused_unpack if fused else unpack)(packed, columns, pairs).to(grad.dtype)
+
+
+# For compiled blocks. Seeing both passes unpack a weight, the compiler would do it once and keep the result.
+_opaque_input_gradient = torch.library.custom_op("hf_fsdp2::nf4_input_gradient", _input_gradient, mutates_args=())
+_opaque_input_gradient.register_fake(lambda grad, packed, columns, *_: grad.new_empty(*grad.shape[:-1], columns))
+
+
 class _Multiply(torch.autograd.Function):
     """Keeps the packed weight for the backward pass. Autograd alone would keep the unpacked one."""
 
@@ -137,8 +148,8 @@ class _Multiply(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:  # type: ignore[override]
         packed, pairs = ctx.saved_tensors
-        weight = (fused_unpack if ctx.fused else unpack)(packed, ctx.columns, pairs)
-        return grad @ weight.to(grad.dtype), None, None, None
+        gradient = _opaque_input_gradient if torch.compiler.is_compiling() else _input_gradient
+        return gradient(grad, packed, ctx.columns, pairs, ctx.fused), None, None, None
 
 
 class NF4Linear(nn.Linear):

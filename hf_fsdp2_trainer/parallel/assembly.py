@@ -16,11 +16,11 @@ from transformers import PreTrainedConfig
 from ..models import adapter_settings, lora, nf4, text_only, token_rows
 from ..models.build import build_empty, load_config, rebuild_buffers
 from ..models.families import is_text_only
-from ..models.image_attention import attend_over_all_images
 from ..models.names import adapters_of, unwrap
 from ..models.parameters import replace_parameters, take_weights
 from ..models.quantisation import drop_quantisation
 from ..models.source import Source, locate, source_of_loaded
+from ..models.tower_attention import attend_over_all_images
 from ..models.vocabulary import check_resized
 from ..recipe.model_config import ModelConfig, Part
 from ..recipe.sharding_config import ShardingConfig

@@ -39,7 +39,7 @@ def attention_flops(name: str, args: Any, kwargs: Any) -> float:
         query, bounds, window = (args[0], args[3], args[9]) if name == _VARLEN else (args[1], args[6], args[13])
         lengths = bounds.diff().tolist()
         unseen = sum(max(0, length - window[0] - 1) ** 2 for length in lengths) if window[0] >= 0 else 0
-        pairs, causal = (sum(length**2 for length in lengths) - unseen) * query.shape[1], True
+        pairs, causal = (sum(length**2 for length in lengths) - unseen) * query.shape[1], window[1] == 0
     elif name in (_SDPA, _SDPA_BACKWARD):
         query, key, flag = (args[0], args[1], 4) if name == _SDPA else (args[1], args[2], 7)
         pairs = query.shape[:-1].numel() * key.shape[-2]
@@ -58,6 +58,10 @@ def read_and_written(func: Any, args: Any, kwargs: Any, result: Any) -> tuple[li
         return tensors_in(args[1]), tensors_in(args[0])
     if name == "_fused_adamw_":  # it may unscale the gradients too, and is never asked to
         return inputs, [*args[0], *args[2], *args[3]]
+    if name == "adamw_update":  # each weight reads three numbers from the table of draws, however large that is
+        weight, grad, states, places, table, _ = args
+        draws = torch.empty(3, *weight.shape, dtype=table.dtype, device="meta")
+        return [weight, grad, *states, places, draws], [weight, *states]
     if name.endswith("_like") or name.startswith("new_"):
         return [], outputs
     if not outputs:  # it works in place, on lists

@@ -18,6 +18,7 @@ from ..models import nf4
 from ..models.experts import active_shares
 from ..models.families import worst_case
 from ..models.names import own_weight
+from ..models.tower_attention import attend_over_all_images
 from ..optim.adamw import DEVICE_PIECE
 from ..parallel import gradients
 from ..parallel.assembly import assemble
@@ -93,6 +94,8 @@ def trace(job: Job, *, gpu: bool = True, whole: bool = False, scoring: bool = Fa
 def _record(job: Job, sharded: ShardedModel, counts: dict[str, list[int]], gpu: bool, scoring: bool) -> Trace:
     model, group = sharded.model.train(not job.objective.pairs), sharded.layout.context
     sharded.load(skip=model_tensors(model).keys())
+    if gpu:
+        attend_over_all_images(model)
     stand_ins = {
         block: count
         for stack in sharded.stacks
@@ -192,7 +195,7 @@ def heaviest_batch(job: Job, *, packed: bool, compiled: bool = False) -> MicroBa
 def optimizer_for(job: Job, sharded: ShardedModel, trained: list[nn.Parameter], gpu: bool) -> Any:
     cls, options = optim.choose(job.args, sharded.model, stochastic=sharded.sharding.precision == "bf16")
     if cls is optim.LeanAdamW and gpu:
-        options["piece"] = DEVICE_PIECE
+        options |= {"piece": DEVICE_PIECE, "fused": True}
     return cls(trained, **options, weight_decay=job.args.weight_decay)
 
 

@@ -108,6 +108,20 @@ def test_layers_of_two_widths_compile_with_dynamic_shapes():
     run_ranks(0, work)
 
 
+def test_a_compiled_layer_keeps_no_unpacked_weight():
+    linear = nn.Linear(256, 24)
+    layer = nf4.NF4Linear(linear, nf4.pair_table(torch.float32, CPU))
+    layer.weight = nn.Parameter(nf4.pack(linear.weight.detach(), torch.float32), requires_grad=False)
+
+    def work():
+        compiled, saved = torch.compile(layer, fullgraph=True, backend="aot_eager"), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
+            compiled(torch.randn(3, 256, requires_grad=True))
+        return max(saved)
+
+    assert run_ranks(0, work)[0] < linear.weight.nbytes / 4
+
+
 def test_a_model_with_no_linear_layers_is_refused():
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt2", n_layer=1))

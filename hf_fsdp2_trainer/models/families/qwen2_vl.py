@@ -87,9 +87,10 @@ class Qwen2VL(Family):
         }
         return {"image": self.select(self.encode(body, inputs)["image"], lambda features: [features[0][:0]])}
 
-    def boundaries(self, grid: torch.Tensor) -> dict[str, torch.Tensor]:
-        """Where each image's patches end. Left on the device, they are waited for in every block."""
-        return {"cu_seqlens": get_vision_cu_seqlens(grid)}
+    def boundaries(self, grid: torch.Tensor) -> dict[str, Any]:
+        """Where each image's patches end, and the longest. Left on the device, they are waited for in every block."""
+        ends = get_vision_cu_seqlens(grid)
+        return {"cu_seqlens": ends, "max_seqlen": int(ends.diff().max())}
 
     def frames(self, inputs: dict[str, Any]) -> list[Frame]:
         # The tower attends within one step of a video, and knows nothing of its time.

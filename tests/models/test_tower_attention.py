@@ -7,7 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoModelForImageTextToText, AutoProcessor, TrainingArguments
 
 from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ShardingConfig, shard_model
-from hf_fsdp2_trainer.models import image_attention
+from hf_fsdp2_trainer.models import tower_attention
 from hf_fsdp2_trainer.runtime import devices
 from tests.ranks import run_ranks
 from tests.reference import whole_weights
@@ -30,8 +30,8 @@ def pretend_flash(monkeypatch):
         return scaled_dot_product_attention(*heads_first, image[:, None] == image, scale=scale).transpose(0, 1)
 
     monkeypatch.setattr(devices, "has_flash_attention", lambda device: True)
-    monkeypatch.setattr(image_attention, "_flash_takes", lambda *tensors: True)
-    monkeypatch.setattr(image_attention, "varlen_attn", kernel)
+    monkeypatch.setattr(tower_attention, "_flash_takes", lambda *tensors: True)
+    monkeypatch.setattr(tower_attention, "varlen_attn", kernel)
     return calls
 
 
@@ -54,7 +54,7 @@ def test_what_flash_attention_cannot_take_goes_image_by_image(tmp_path):
     inputs = stock_inputs(AutoProcessor.from_pretrained(folder), mixed_rows(tmp_path, video=False)["images"])
     model = AutoModelForImageTextToText.from_pretrained(folder)
     stock = model(**inputs).logits
-    image_attention.attend_over_all_images(model)
+    tower_attention.attend_over_all_images(model)
     assert "flash" in model.model.visual.blocks[0].attn.config._attn_implementation
     assert model.config.vision_config._attn_implementation == "sdpa"
     torch.testing.assert_close(model(**inputs).logits, stock)
@@ -84,7 +84,7 @@ def test_the_window_keeps_both_passes_from_cudnn(monkeypatch):
     on_h100 = type("OnH100", (torch.Tensor,), {"is_cuda": True})
     query = torch.zeros(1024, 16, 80, dtype=torch.bfloat16).as_subclass(on_h100)
     assert varlen._can_use_cudnn(query, query, query, 1024, [-1, -1])
-    assert not varlen._can_use_cudnn(query, query, query, 1024, list(image_attention._NO_LIMIT))
+    assert not varlen._can_use_cudnn(query, query, query, 1024, list(tower_attention._NO_LIMIT))
 
 
 @pytest.mark.gpu
