@@ -66,11 +66,11 @@ def _describe_fp8(sharded: ShardedModel) -> None:
 
 def describe_kernels(model: torch.nn.Module, optimizer: Any) -> None:
     """Whether each of our own kernels that the run uses is compiled. All ranks call it."""
-    users: dict[str, Any] = {"NF4 unpacking": each for each in model.modules() if isinstance(each, nf4.NF4Linear)}
+    reasons = {("NF4 unpacking", each.why_eager) for each in model.modules() if isinstance(each, nf4.NF4Linear)}
     if isinstance(optimizer, LeanAdamW):
-        users["AdamW update"] = optimizer
-    for name, user in users.items():
-        _row("kernels", f"{name} eager ({user.why_eager})" if user.why_eager else f"{name} compiled")
+        reasons.add(("AdamW update", optimizer.why_eager))
+    for name, why_eager in sorted(reasons, key=str):
+        _row("kernels", f"{name} eager ({why_eager})" if why_eager else f"{name} compiled")
 
 
 def describe_data(steps: Steps, count: int, notes: list[str], runner: StepRunner) -> None:
