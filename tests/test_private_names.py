@@ -61,7 +61,8 @@ FILES = (
     "torch.distributed.fsdp._fully_shard._fsdp_param_group",
     "torch.distributed.tensor._sharding_prop",
     "torchao.float8.float8_ops",
-    "torchao.float8.float8_scaling_utils",
+    "torchao.float8.float8_training_tensor",
+    "torchao.float8.float8_utils",
 )
 STANDARD_LIBRARY = {"_exit", "_getframe", "_replace", "_asdict"}
 

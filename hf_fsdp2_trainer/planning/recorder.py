@@ -29,7 +29,7 @@ def _caller() -> str | None:
             return _HOST_BUFFER
         if code.co_filename.endswith(("_fsdp_collectives.py", "_fsdp_param.py", "_fsdp_param_group.py")):
             return _FSDP
-        if code.co_filename.endswith(("float8_scaling_utils.py", "float8_ops.py")):
+        if code.co_filename.endswith(("float8_utils.py", "float8_training_tensor.py", "float8_ops.py")):
             return _FLOAT8
         if code.co_filename.endswith("_sharding_prop.py"):  # DTensor tries an operation at its global size
             return _SHAPES_ONLY
