@@ -206,8 +206,8 @@ def _memory(keys: PeerKeys) -> None:
     for key in ("sequence_parallel_degree", "context_parallel_size"):
         if keys.move(key, Count, to="sharding.context_parallel") not in (None, 1):
             keys.change(key, _ONE_GPU)
-    if keys.take("torch_compile", bool | str) is True:
-        keys.draft.set("sharding.compile", True)
+    if (compiled := keys.take("torch_compile", bool | str)) in (True, "auto"):
+        keys.draft.set("sharding.compile", compiled)
         keys.became("torch_compile", "sharding.compile")
     else:
         keys.drop("torch_compile", "Nothing is compiled unless sharding.compile is set.")

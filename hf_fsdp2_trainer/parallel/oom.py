@@ -118,6 +118,7 @@ def _remedies(
         if larger and data and data.micro_batch_tokens
         else ""
     )
+    packing = "sharding.quantize=nf4" + " sharding.fp8=false" * sharding.fp8
     changes = "changes the numbers: "
     kept_gathered, kept_inside = not sharding.reshard_after_forward, sharding.activation_checkpointing != "full"
     some_spared = sharding.checkpointed_blocks is not None and sharding.checkpointed_blocks < _decoder_blocks(model)
@@ -137,7 +138,7 @@ def _remedies(
         (running and not lora and not eight_bit, "training.optim=adamw_torch_8bit", changes + "8-bit states"),
         (not lora and sharding.precision != "bf16", "sharding.precision=bf16", changes + "bf16 weights"),
         (not lora, "lora.r=16", "trains adapters, and freezes the weights"),
-        (can_pack and not sharding.quantize, "sharding.quantize=nf4", changes + "4-bit frozen weights"),
+        (can_pack and not sharding.quantize, packing, changes + "4-bit frozen weights"),
         (long > 1, f"data.max_length={long // 2}", "cuts long examples"),
         (True, "more GPUs", "smaller shards, and room for larger context groups"),
     ]

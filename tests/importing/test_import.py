@@ -188,7 +188,7 @@ def test_axolotls_values_and_defaults(project):
             "axolotl/full.yaml",
             {"gradient_checkpointing": "no", "activation_offloading": "off", "torch_compile": "auto", "gptq": "No"},
             "sharding",
-            {"activation_checkpointing": "none", "activation_offload": None, "compile": None},
+            {"activation_checkpointing": "none", "activation_offload": None, "compile": "auto"},
         ),
         ("axolotl/full.yaml", {"torch_compile": "yes"}, "sharding", {"compile": True}),
         (
