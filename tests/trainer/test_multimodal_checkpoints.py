@@ -9,20 +9,20 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 from transformers.trainer_utils import SaveStrategy
 
-from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ModelConfig
+from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ModelConfig, ShardingConfig
 from hf_fsdp2_trainer.models.build import load_config, load_processor
 from hf_fsdp2_trainer.models.families import make_codec
 from hf_fsdp2_trainer.models.parts import parts_of
 from hf_fsdp2_trainer.models.source import locate
 from hf_fsdp2_trainer.runtime.errors import UserError
-from tests import reference, tiny
+from tests import pair_reference, reference, tiny
 from tests.data.support import refusal
 from tests.planning.commands import plan_json
 from tests.ranks import run_ranks
 from tests.tiny_vision import TEXT_ONLY, config_and_processor, mixed_rows, picture, row, save_vision_model
 from tests.trainer import test_preference
 from tests.trainer.test_vision import Gradients, arguments, check_steps, command, greedy, losses, slow
-from tests.vision_reference import assert_same_gradients, loss_and_gradients
+from tests.vision_reference import assert_same_gradients, labelled, loss_and_gradients
 from tests.weights import trained
 
 WRAPPERS = ("gemma3", "qwen3_5", *TEXT_ONLY)
@@ -71,7 +71,7 @@ def test_text_is_packed_with_the_stock_gradients(models, tmp_path):
 @pytest.mark.parametrize(
     ("family", "lora"),
     [
-        case if case in (("gemma4", True), ("gemma3", False)) else pytest.param(*case, marks=pytest.mark.slow)
+        case if case == ("mistral3", True) else pytest.param(*case, marks=pytest.mark.slow)
         for case in ((family, lora) for family in WRAPPERS for lora in (False, True))
     ],
 )
@@ -142,7 +142,7 @@ def test_images_have_the_stock_loss_and_gradients(models, tmp_path, family, coun
 @pytest.mark.parametrize(
     ("text", "options"),
     [
-        ({"sliding_window": 16}, {"sharding": {"context_parallel": 2}}),
+        pytest.param({"sliding_window": 16}, {"sharding": {"context_parallel": 2}}, marks=pytest.mark.slow),
         pytest.param({}, {"lora": LoraConfig(init_lora_weights=False)}, marks=pytest.mark.slow),
         pytest.param({}, {"sharding": {"compile": True, "activation_checkpointing": "full"}}, marks=pytest.mark.slow),
         pytest.param(  # not packed
@@ -185,7 +185,7 @@ def test_what_gemma_3_does_not_take(tmp_path):
     assert "images only" in refusal([mixed_rows(tmp_path)["video"]], processor, codec=codec)
 
 
-@pytest.mark.parametrize("family", [each if each in ("gemma3", "mistral3") else slow(each) for each in WRAPPERS])
+@pytest.mark.parametrize("family", [each if each == "mistral3" else slow(each) for each in WRAPPERS])
 def test_plan(models, tmp_path, family):
     recipe = {"model": {"name": str(models(family))}, "data": {"train": "unread.jsonl", "max_length": 128}}
     (tmp_path / "recipe.yaml").write_text(json.dumps(recipe | {"training": {"output_dir": "out"}}))
@@ -217,3 +217,28 @@ def test_evaluate_gives_the_stock_answers(models, tmp_path, family):
         assert ours == [tokenizer.decode(ids, skip_special_tokens=True)]
     else:
         assert ours == [greedy(load(folder), AutoProcessor.from_pretrained(folder), one, 12) for one in rows]
+
+
+@pytest.mark.parametrize("gpu", [slow(False), pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("family", WRAPPERS)
+def test_mixed_precision_stays_near(tmp_path, family, gpu):
+    folder = run_ranks(0, lambda: save_vision_model(tmp_path / "model", family, torch.bfloat16))[0]
+    rows = tiny.chats(6) if family in TEXT_ONLY else list(mixed_rows(tmp_path, video=False).values())
+
+    def stock():
+        if family in TEXT_ONLY:
+            examples = [pair_reference.model_inputs(trained.TOKENIZER, one["messages"]) for one in rows]
+        else:
+            examples = [labelled(AutoProcessor.from_pretrained(folder), one) for one in rows]
+        loss, gradients = loss_and_gradients(load(folder, dtype=torch.float32), examples)
+        return loss, torch.stack([each.norm() for each in gradients.values()]).norm().item()
+
+    def work():
+        sharding, args = ShardingConfig(precision="mixed"), arguments(tmp_path / "out", max_grad_norm=1)
+        trainer = FSDP2Trainer(str(folder), args, None, rows, data=DataConfig(batch_size=6), sharding=sharding)
+        trainer.train()
+        return trainer.state.log_history[0]
+
+    line = run_ranks(min(torch.cuda.device_count(), 2) if gpu else 2, work, gpu=gpu)[0]
+    loss, norm = run_ranks(0, stock)[0]
+    assert (line["loss"], line["grad_norm"]) == (pytest.approx(loss, rel=1e-2), pytest.approx(norm, rel=5e-2))
