@@ -42,8 +42,19 @@ def models(tmp_path_factory):
     return model
 
 
-def test_text_is_packed_with_the_stock_gradients(models, tmp_path):
-    folders, chats = [models(family) for family in WRAPPERS], tiny.chats(6)
+@pytest.mark.parametrize(
+    ("families", "sharding"),
+    [
+        (WRAPPERS, {}),
+        pytest.param(("gemma4", "mistral3"), {"context_parallel": 2}, marks=pytest.mark.slow),
+        pytest.param(("mistral3",), {"tensor_parallel": 2}, marks=pytest.mark.slow),
+    ],
+)
+def test_text_is_packed_with_the_stock_gradients(tmp_path, families, sharding):
+    folders = [
+        save_vision_model(tmp_path / "models" / each, each, text={"num_key_value_heads": 2}) for each in families
+    ]
+    chats = tiny.chats(6)
     tokenised = [reference.tokenise(trained.TOKENIZER, chat) for chat in chats]
     examples = [{"input_ids": torch.tensor([ids]), "labels": torch.tensor([labels])} for ids, labels in tokenised]
 
@@ -56,6 +67,7 @@ def test_text_is_packed_with_the_stock_gradients(models, tmp_path):
                 None,
                 chats,
                 data=DataConfig(batch_size=6),
+                sharding=ShardingConfig(**sharding),
                 callbacks=[seen],
             )
             trainer.model.register_forward_pre_hook(lambda *call, rows=rows: rows.append(call[2]), with_kwargs=True)
@@ -143,6 +155,7 @@ def test_images_have_the_stock_loss_and_gradients(models, tmp_path, family, coun
     ("text", "options"),
     [
         pytest.param({"sliding_window": 16}, {"sharding": {"context_parallel": 2}}, marks=pytest.mark.slow),
+        pytest.param({"num_key_value_heads": 2}, {"sharding": {"tensor_parallel": 2}}, marks=pytest.mark.slow),
         pytest.param({}, {"lora": LoraConfig(init_lora_weights=False)}, marks=pytest.mark.slow),
         pytest.param({}, {"sharding": {"compile": True, "activation_checkpointing": "full"}}, marks=pytest.mark.slow),
         pytest.param(  # not packed
@@ -199,7 +212,8 @@ def test_plan(models, tmp_path, family):
 @pytest.mark.parametrize("family", ["gemma3", slow("qwen3_5")])
 def test_pairs_of_answers_about_images(models, tmp_path, family):
     folder, rows = models(family), test_preference.vision_pairs(tmp_path, video=family != "gemma3")
-    run_ranks(2, lambda: test_preference.check(folder, tmp_path / "out", test_preference.DPO, rows) and None)
+    objective, data = test_preference.DPO, {"max_length": 1024}
+    run_ranks(2, lambda: test_preference.check(folder, tmp_path / "out", objective, rows, data=data) and None)
 
 
 @pytest.mark.parametrize("family", [each if each == "gemma3" else slow(each) for each in WRAPPERS])

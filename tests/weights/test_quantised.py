@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig
 from safetensors.torch import load_file, save_file
-from transformers import FineGrainedFP8Config, Mxfp4Config
+from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 
 from hf_fsdp2_trainer.models.build import load_config
 from hf_fsdp2_trainer.runtime.errors import UserError
@@ -18,6 +18,7 @@ from hf_fsdp2_trainer.weights.load import load_pretrained
 from hf_fsdp2_trainer.weights.stored import Stored, held
 from tests import tiny
 from tests.ranks import run_ranks
+from tests.tiny_vision import save_vision_model
 from tests.weights import sharded, trained
 
 FP8 = torch.float8_e4m3fn
@@ -49,7 +50,7 @@ def gpt_oss(folder):
 
 def in_fp8(folder, block):
     tensors = load_file(folder / "model.safetensors")
-    for key in [key for key in tensors if key.endswith("proj.weight")]:
+    for key in [key for key in tensors if key.endswith("proj.weight") and "vision" not in key]:
         rows, columns = tensors[key].shape
         tensors[key] = (tensors[key].float() * 400).to(FP8)
         tensors[f"{key}_scale_inv"] = (1 + torch.rand((rows // block[0], columns // block[1]) if block else ())) / 600
@@ -65,12 +66,13 @@ def qwen3_moe(folder):
 
 
 def one_scale(folder):
-    return in_fp8(tiny.save_model(folder, "mistral", torch.bfloat16), None)
+    """As Mistral publishes it, beside a vision tower."""
+    return in_fp8(save_vision_model(folder, "mistral3", torch.bfloat16), None)
 
 
 def stock(folder, dtype=torch.float32):
     kind = Mxfp4Config if "mxfp4" in (folder / "config.json").read_text() else FineGrainedFP8Config
-    return trained.load(folder, dtype=dtype, quantization_config=kind(dequantize=True))
+    return sharded.class_of(folder).from_pretrained(folder, dtype=dtype, quantization_config=kind(dequantize=True))
 
 
 def assert_plain_bf16(folder):
@@ -122,6 +124,26 @@ def test_a_run_resumes_and_exports_plain_bf16(tmp_path, make, lora):
     torch.testing.assert_close(trained.logits(exact), logits, atol=2e-5, rtol=0)
     for folder in folders if lora else [out, *folders]:
         sharded.assert_same(assert_plain_bf16(folder).state_dict(), exact.bfloat16().float().state_dict())
+
+
+@pytest.mark.slow
+def test_a_model_that_transformers_dequantised_or_left_on_the_meta_device(tmp_path):
+    base = gpt_oss(tmp_path / "base")
+
+    def on_meta():
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(base), dtype=torch.float32)
+
+    def work():
+        for name, model in (("loaded", stock(base)), ("meta", on_meta())):
+            trainer = trained.trainer_for(model, tmp_path / name, packed=True)
+            trainer.train()
+            trainer.save_model()
+            assert trained.losses(trainer) == pytest.approx(trained.plain_losses(stock(base)), rel=1e-4)
+            assert "quantization_config" not in (tmp_path / name / "config.json").read_text()
+            assert not any(trained.load(tmp_path / name, output_loading_info=True)[1].values())
+
+    run_ranks(2, work)
 
 
 @st.composite
