@@ -1,13 +1,19 @@
-"""Rewrites the simulated tables: the recipes in README.md, and the memory options in docs/memory.md.
+"""Rewrites what is simulated: each recipe's header, its row in README.md, and the memory options in docs/memory.md.
 
-    python benchmarks/plan_tables.py
+    python benchmarks/plan_tables.py                       # everything, in about twenty minutes
+    python benchmarks/plan_tables.py llama-70b-lora        # only these recipes
+    python benchmarks/plan_tables.py options               # only the memory options
 
-Needs no GPU and no network, and takes about two minutes.
+Needs no GPU and no network.
 """
 
 import re
+import sys
+import textwrap
 from pathlib import Path
 
+from hf_fsdp2_trainer.planning import wording
+from hf_fsdp2_trainer.planning.fit import Search
 from hf_fsdp2_trainer.planning.job import Job
 from hf_fsdp2_trainer.planning.planner import Plan
 from hf_fsdp2_trainer.recipe.loading import load_recipe
@@ -29,6 +35,9 @@ RECIPES = {
     "qwen2-vl-72b-full-1node": "bf16 with stochastic rounding, 8-bit states",
     "qwen2-vl-72b-lora": "LoRA, bf16 base",
     "qwen2-vl-72b-lora-32k": "LoRA, 32,768 tokens of video an example",
+    "qwen3-30b-a3b-full": "mixture of experts, mixed precision, AdamW",
+    "qwen3-235b-a22b-lora": "LoRA on attention and experts",
+    "gpt-oss-120b-lora": "LoRA on attention and experts",
     "llama-8b-full": "mixed precision, AdamW",
     "qwen2-vl-7b-lora": "LoRA, bf16 base",
 }
@@ -67,20 +76,53 @@ def rewrite(path, name, text):
     if found != 1:
         raise SystemExit(f"{path} needs one pair of <!-- {name}:start --> and <!-- {name}:end -->")
     path.write_text(page)
-    print(f"{path.relative_to(ROOT)}\n{text}\n")
+    print(f"Rewrote {name} in {path.relative_to(ROOT)}.", flush=True)
 
 
-def recipe_table():
-    rows = []
-    for name, how in RECIPES.items():
-        one = plan(name)
-        if one.job.sharding.cpu_offload:
-            how += f" ({size(one.node_bytes)} of host memory)"
-        peak, needed = gib(one.peak_bytes), gib(one.peak_bytes + one.reserve_bytes)
-        link = f"[`{name}`](recipes/{name}.yaml)"
-        rows.append([link, one.job.hardware.gpus, how, f"{peak} GiB", f"{needed} GiB" + " (over)" * (not one.fits)])
-    header = ["Recipe", "80 GB GPUs", "How", "Simulated peak", "With reserve, of 79 GiB"]
-    return table(header, rows)
+def per_gpu(one):
+    return f"{one.speed().tokens_per_second / one.job.hardware.gpus:,.0f}"
+
+
+def write_header(name, shipped, fastest, in_fp8):
+    """The estimates are the last lines of the comment at the top."""
+    lines = [f"Estimated on H100, not measured: {per_gpu(shipped)} tokens/s a GPU."]
+    if fastest.overrides:
+        lines.append(f"At this length, `plan --fit` finds {per_gpu(fastest)} with:")
+        lines += textwrap.wrap(" ".join(wording.spelled(fastest.overrides)), 116, initial_indent="  ", subsequent_indent="  ")
+    else:
+        lines.append("`plan --fit` finds nothing faster.")
+    if in_fp8 is None:
+        lines.append("sharding.fp8 can't be used with a 4-bit base.")
+    else:
+        room = "" if in_fp8.fits else f", but is {size(-in_fp8.spare_bytes)} short of memory"
+        lines.append(f"sharding.fp8=true, which changes the numbers, gives {per_gpu(in_fp8)}{room}.")
+    path = ROOT / "recipes" / f"{name}.yaml"
+    header, rest = re.fullmatch(r"((?:#[^\n]*\n)*)(.*)", path.read_text(), re.DOTALL).groups()
+    path.write_text(header.partition("# Estimated")[0] + "".join(f"# {line}\n" for line in lines) + rest)
+
+
+def recipe_row(name):
+    """Also writes the recipe's header."""
+    one, how = plan(name), RECIPES[name]
+    print(name, flush=True)
+    fastest = Search(one, report=lambda tried: print(wording.trial(tried), flush=True)).best()
+    in_fp8 = None if one.job.sharding.quantize else plan(name, ["sharding.fp8=true"])
+    write_header(name, one, fastest, in_fp8)
+    if one.job.sharding.cpu_offload:
+        how += f" ({size(one.node_bytes)} of host memory)"
+    memory = f"{gib(one.peak_bytes)} / {gib(one.peak_bytes + one.reserve_bytes)}" + " (over)" * (not one.fits)
+    speeds = [per_gpu(each) if each and each.fits else "" for each in (one, fastest, in_fp8)]
+    return [f"[`{name}`](recipes/{name}.yaml)", one.job.hardware.gpus, how, memory, *speeds]
+
+
+def update_recipe(name):
+    """The table's other rows stay as they are."""
+    row, page = recipe_row(name), ROOT / "README.md"
+    found = re.findall(r"^\| (\[`([\w-]+)`\]\(recipes/.*) \|$", page.read_text(), re.MULTILINE)
+    rows = {key: cells.split(" | ") for cells, key in found} | {name: row}
+    header = ["Recipe", "80 GB GPUs", "How", "Simulated GiB: peak / with reserve"]
+    header += ["Estimated tokens/s an H100", "With `--fit`", "With `fp8`"]
+    rewrite(page, "recipes", table(header, [rows[key] for key in RECIPES if key in rows]))
 
 
 def option_table():
@@ -96,5 +138,11 @@ def option_table():
 
 
 if __name__ == "__main__":
-    rewrite(ROOT / "docs" / "memory.md", "options", option_table())
-    rewrite(ROOT / "README.md", "recipes", recipe_table())
+    names = sys.argv[1:] or ["options", *RECIPES]
+    if unknown := set(names) - {"options", *RECIPES}:
+        raise SystemExit(f"There is no {', '.join(sorted(unknown))}. Name any of: options, {', '.join(RECIPES)}.")
+    for name in names:
+        if name == "options":
+            rewrite(ROOT / "docs" / "memory.md", "options", option_table())
+        else:
+            update_recipe(name)

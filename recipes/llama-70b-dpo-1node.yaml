@@ -13,6 +13,7 @@ data:
   batch_size: 128  # pairs
 sharding:
   precision: bf16  # half the weights and gradients; stochastic rounding keeps the small updates
+  compile: auto  # on a GPU, where a compiler is found
 training:
   output_dir: out/llama-70b-dpo-1node
   learning_rate: 1e-6

@@ -16,6 +16,7 @@ data:
   batch_size: 64  # pairs
 sharding:
   precision: mixed  # the frozen base is bf16; only the adapters are fp32
+  compile: auto  # on a GPU, where a compiler is found
 training:
   output_dir: out/llama-70b-dpo-lora
   learning_rate: 1e-5  # adapters start from zero, and take ten times a full fine-tune's rate

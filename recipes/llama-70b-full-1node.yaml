@@ -11,6 +11,7 @@ data:
   batch_tokens: 115000
 sharding:
   precision: bf16  # half the weights and gradients; stochastic rounding keeps the small updates
+  compile: auto  # on a GPU, where a compiler is found
 training:
   output_dir: out/llama-70b-full-1node
   learning_rate: 1e-5

@@ -8,11 +8,13 @@ data:
   train: {path: HuggingFaceH4/ultrachat_200k, split: train_sft}  # or your own: data.train=chats.jsonl
   eval: 0.005
   max_length: 4096
-  # Just under four passes of 4,096 tokens on each GPU, so that few steps spill into one more.
   batch_tokens: 115000
+  # A whole step in one pass. Under offload, each further pass stalls while the host adds its gradients.
+  micro_batch_tokens: 16384  # raise it with batch_tokens, and to at least max_length
 sharding:
   precision: mixed  # fp32 weights and AdamW states, bf16 arithmetic
   cpu_offload: true  # the numbers of llama-70b-full, paid for in host memory and time
+  compile: auto  # on a GPU, where a compiler is found
 training:
   output_dir: out/llama-70b-full-offload
   learning_rate: 1e-5

@@ -13,6 +13,7 @@ data:
   batch_tokens: 115000
 sharding:
   precision: mixed  # fp32 weights and AdamW states, bf16 arithmetic
+  compile: auto  # on a GPU, where a compiler is found
 training:
   output_dir: out/llama-70b-full
   learning_rate: 1e-5

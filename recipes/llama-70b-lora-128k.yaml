@@ -15,6 +15,7 @@ data:
 sharding:
   precision: mixed  # the frozen base is bf16; only the adapters are fp32
   context_parallel: 8  # each GPU holds an eighth of the tokens
+  compile: auto  # on a GPU, where a compiler is found
 training:
   output_dir: out/llama-70b-lora-128k
   learning_rate: 1e-4

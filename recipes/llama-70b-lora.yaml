@@ -15,6 +15,7 @@ data:
   batch_tokens: 28000
 sharding:
   precision: mixed  # the frozen base is bf16; only the adapters are fp32
+  compile: auto  # on a GPU, where a compiler is found
 training:
   output_dir: out/llama-70b-lora
   learning_rate: 1e-4  # adapters start from zero, and take ten times a full fine-tune's rate

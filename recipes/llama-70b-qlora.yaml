@@ -16,6 +16,7 @@ data:
 sharding:
   precision: mixed  # the adapters are fp32; the arithmetic is bf16
   quantize: nf4  # quantised as it loads, from the ordinary bf16 files
+  compile: auto  # on a GPU, where a compiler is found
 training:
   output_dir: out/llama-70b-qlora
   learning_rate: 1e-4  # adapters start from zero, and take ten times a full fine-tune's rate

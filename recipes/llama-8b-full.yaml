@@ -11,6 +11,7 @@ data:
   batch_tokens: 61000
 sharding:
   precision: mixed  # fp32 weights and AdamW states, bf16 arithmetic
+  compile: auto  # on a GPU, where a compiler is found
 training:
   output_dir: out/llama-8b-full
   learning_rate: 1e-5

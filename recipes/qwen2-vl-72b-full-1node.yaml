@@ -15,6 +15,7 @@ data:
   batch_tokens: 115000
 sharding:
   precision: bf16  # half the weights and gradients; stochastic rounding keeps the small updates
+  compile: auto  # on a GPU, where a compiler is found
 training:
   output_dir: out/qwen2-vl-72b-full-1node
   learning_rate: 5e-6

@@ -17,6 +17,7 @@ data:
   batch_tokens: 115000
 sharding:
   precision: mixed  # fp32 weights and AdamW states, bf16 arithmetic
+  compile: auto  # on a GPU, where a compiler is found
 training:
   output_dir: out/qwen2-vl-72b-full
   learning_rate: 5e-6

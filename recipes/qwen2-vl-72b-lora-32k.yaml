@@ -18,6 +18,7 @@ data:
 sharding:
   precision: mixed  # the frozen base is bf16; only the adapters are fp32
   context_parallel: 8  # each GPU holds an eighth of the tokens, and runs the tower on an eighth of the frames
+  compile: auto  # on a GPU, where a compiler is found
 training:
   output_dir: out/qwen2-vl-72b-lora-32k
   learning_rate: 5e-5

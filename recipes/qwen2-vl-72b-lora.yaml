@@ -18,6 +18,7 @@ data:
   batch_tokens: 28000
 sharding:
   precision: mixed  # the frozen base is bf16; only the adapters are fp32
+  compile: auto  # on a GPU, where a compiler is found
 training:
   output_dir: out/qwen2-vl-72b-lora
   learning_rate: 5e-5

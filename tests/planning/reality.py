@@ -24,6 +24,7 @@ from tests.tiny_vision import picture, row, save_vision_model
 
 # Eight blocks, so that one of the planner's six stands for three.
 BODY = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 8}
+ON_EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 SIDES = (15 * 28, 5 * 28)  # pictures of 225 and 25 tokens, as in the planner's worst case for 256
 # With no role headers, which would take tokens that the worst case gives to pictures.
 BARE_TEMPLATE = (
@@ -60,6 +61,10 @@ CASES = [
     Case("vision", 1, "none", "mixed", lora=True),
     Case("vocabulary", 4, "none", "fp32", more=("data.max_length=16",)),  # the peak is in a collective
     Case("text", 2, "full", "mixed", more=("sharding.context_parallel=2", "sharding.mlp_chunk_tokens=32")),
+    Case("text", 2, "full", "mixed", more=("sharding.checkpointed_blocks=5",)),
+    Case("experts", 2, "full", "mixed"),
+    Case("experts", 1, "none", "fp32"),
+    Case("experts", 2, "none", "mixed", lora=True),
 ]
 
 
@@ -86,12 +91,16 @@ def write_recipe(folder, case, scale=1):
     else:
         vocabulary = {"vocab_size": 128256} if case.model == "vocabulary" else {}
         heads = {"num_attention_heads": 4 * scale, "num_key_value_heads": 2 * scale, "head_dim": 32}
-        save_model(folder / "model", **body, **vocabulary, **heads)
+        if case.model == "experts":
+            body |= {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 96 * scale}
+            save_model(folder / "model", "qwen3_moe", **body, **heads, output_router_logits=True)
+        else:
+            save_model(folder / "model", **body, **vocabulary, **heads)
         example = {"prompt": "Where?", "completion": "a red fox ran up " * 250}
     data["train"] = str(write_jsonl(folder / "train.jsonl", [example] * 4 * case.ranks))
     recipe = {
         "model": model,
-        "lora": {"r": 8} if case.lora else None,
+        "lora": {"r": 8, **(ON_EXPERTS if case.model == "experts" else {})} if case.lora else None,
         "data": data,
         "sharding": {"activation_checkpointing": case.checkpointing, "precision": case.precision},
         "training": {"output_dir": str(folder / "out"), "save_strategy": "no", "dataloader_num_workers": 0},

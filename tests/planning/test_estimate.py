@@ -140,20 +140,21 @@ def test_only_the_experts_that_a_token_meets_are_work(tmp_path):
     assert f"({plan.trace.active_parameters:,} for each token)" in wording.describe(plan)
 
 
+@pytest.mark.slow
 def test_fit_spends_spare_memory_on_checkpointing_fewer_blocks(tmp_path):
-    job = job_of(tmp_path, "hardware.gpus=1", "data.batch_size=1", "data.max_length=4096", num_hidden_layers=3)
+    job = job_of(tmp_path, "hardware.gpus=1", "data.batch_size=1", "data.max_length=8192", num_hidden_layers=5)
 
     def work():
         def with_memory(memory):
             return replace(plan, job=job.changed({"hardware.memory": f"{memory / 2**20:.0f}MiB"}))
 
         plan, lines = Plan.of(job), []
-        tight = with_memory(plan.peak_bytes + plan.reserve_bytes + 1.5 * plan.block_bytes)
+        tight = with_memory(plan.peak_bytes + plan.reserve_bytes + 2.5 * plan.block_bytes)
         found = Search(tight, report=lambda tried: lines.append(wording.trial(tried))).best()
         fewer = Plan.of(found.job.changed({"sharding.checkpointed_blocks": found.job.sharding.checkpointed_blocks - 1}))
         return found.overrides, found.fits, fewer.fits, found.speed().step_seconds / plan.speed().step_seconds, lines
 
     [(overrides, fits, fits_with_fewer, time, lines)] = run_ranks(0, work)
-    assert 0 < overrides["sharding.checkpointed_blocks"] < 3
+    assert 0 < overrides["sharding.checkpointed_blocks"] < 5
     assert (fits, fits_with_fewer, time < 0.95) == (True, False, True)
     assert any("tokens/s" in line and "sharding.checkpointed_blocks=" in line for line in lines)

@@ -1,6 +1,7 @@
 """Every large recipe fits at its real size, and trains at a tiny one."""
 
 import math
+import re
 
 import pytest
 from peft import PeftModel
@@ -26,6 +27,9 @@ GPUS = {
     "llama-70b-lora-128k": 8,
     "llama-70b-full-1node-128k": 8,
     "qwen2-vl-72b-lora-32k": 8,
+    "qwen3-30b-a3b-full": 8,
+    "qwen3-235b-a22b-lora": 16,
+    "gpt-oss-120b-lora": 8,
     "llama-8b-full": 2,
     "qwen2-vl-7b-lora": 1,
 }
@@ -34,6 +38,26 @@ PUBLISHED_PARAMETERS = {
     "llama-70b": 70_553_706_496,
     "qwen2-vl-7b": 8_291_375_616,
     "qwen2-vl-72b": 73_405_560_320,
+    "qwen3-30b": 30_532_122_624,
+    "qwen3-235b": 235_093_634_560,
+    "gpt-oss-120b": 116_829_156_672,
+}
+# In GiB, as released. Users lengthen these recipes' examples, and count on the room that they left.
+RELEASED_PEAKS = {
+    "llama-70b-full": 48.4,
+    "llama-70b-full-1node": 65.6,
+    "llama-70b-lora": 45.9,
+    "llama-70b-qlora": 49.7,
+    "llama-70b-dpo-1node": 71.7,
+    "llama-70b-dpo-lora": 51.1,
+    "llama-70b-full-1node-128k": 64.0,
+    "llama-70b-lora-128k": 51.1,
+    "qwen2-vl-72b-full": 53.1,
+    "qwen2-vl-72b-full-1node": 71.0,
+    "qwen2-vl-72b-lora": 49.2,
+    "qwen2-vl-72b-lora-32k": 31.3,
+    "llama-8b-full": 66.1,
+    "qwen2-vl-7b-lora": 20.1,
 }
 
 
@@ -41,10 +65,14 @@ def test_no_recipe_is_left_out():
     assert {path.stem for path in bundled("recipes").glob("*b-*.yaml")} == set(GPUS)
 
 
-@pytest.mark.parametrize("name", GPUS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * ("235b" in name)) for name in GPUS])
 def test_it_fits_at_its_real_size(name):
     plan = plan_json(name)
-    assert plan["fits"]
+    assert (plan["fits"], plan["warnings"]) == (True, [])
+    assert round(plan["peak_bytes"] / 2**30, 1) <= RELEASED_PEAKS.get(name, math.inf)
+    header = (bundled("recipes") / f"{name}.yaml").read_text()
+    stated = int(re.search(r"([\d,]+) tokens/s a GPU", header)[1].replace(",", ""))
+    assert plan["estimate"]["tokens_per_second"] / plan["gpus"] == pytest.approx(stated, rel=0.03)
     assert (plan["gpus"], plan["memory_bytes"]) == (GPUS[name], 79 * 2**30)
     assert plan["peak_bytes"] == sum(plan["breakdown"].values())
     adapters = plan["trainable_parameters"] if "lora" in name else 0

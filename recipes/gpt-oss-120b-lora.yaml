@@ -1,0 +1,28 @@
+# gpt-oss 120B, a mixture of 128 experts, LoRA over a bf16 base, on 8 GPUs of 80 GB (one node).
+#   hf-fsdp2 train gpt-oss-120b-lora --nproc 8
+# Check it first, with no GPU: hf-fsdp2 plan gpt-oss-120b-lora
+model:
+  name: openai/gpt-oss-120b  # published in MXFP4, and dequantised as it loads
+lora:  # on attention and on every expert; the routers stay frozen
+  r: 8  # for each expert
+  lora_alpha: 16
+  target_modules: [q_proj, k_proj, v_proj, o_proj]
+  target_parameters: [experts.gate_up_proj, experts.down_proj]
+data:
+  train: {path: HuggingFaceH4/ultrachat_200k, split: train_sft}  # or your own: data.train=chats.jsonl
+  eval: 0.005
+  max_length: 4096
+  batch_tokens: 115000
+  # A whole step in one pass, since each pass gathers every expert and uses few of them for a token.
+  micro_batch_tokens: 16384  # at least max_length
+sharding:
+  precision: mixed  # the frozen base is bf16; only the adapters are fp32
+  compile: auto  # on a GPU, where a compiler is found
+training:
+  output_dir: out/gpt-oss-120b-lora
+  learning_rate: 1e-4  # adapters start from zero, and take ten times a full fine-tune's rate
+  lr_scheduler_type: cosine
+hardware:
+  gpus: 8
+  memory: 79GiB  # what an 80 GB card has to use
+  gpu: H100  # for the estimate of speed only
