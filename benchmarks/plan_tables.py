@@ -88,7 +88,9 @@ def write_header(name, shipped, fastest, in_fp8):
     lines = [f"Estimated on H100, not measured: {per_gpu(shipped)} tokens/s a GPU."]
     if fastest.overrides:
         lines.append(f"At this length, `plan --fit` finds {per_gpu(fastest)} with:")
-        lines += textwrap.wrap(" ".join(wording.spelled(fastest.overrides)), 116, initial_indent="  ", subsequent_indent="  ")
+        lines += textwrap.wrap(
+            " ".join(wording.spelled(fastest.overrides)), 116, initial_indent="  ", subsequent_indent="  "
+        )
     else:
         lines.append("`plan --fit` finds nothing faster.")
     if in_fp8 is None:

@@ -12,23 +12,30 @@ from plan_tables import ROOT, plan, rewrite, table
 
 from hf_fsdp2_trainer.runtime.gpus import GPUS
 
-EIGHT = ["hardware.gpus=8", "data.batch_size=16"]
 TUNE = [
-    *EIGHT,
-    *("data.max_length=2048", "data.micro_batch_tokens=4096", "sharding.compile=true"),
+    *("hardware.gpus=8", "data.batch_size=16", "data.max_length=2048", "data.micro_batch_tokens=4096"),
     *("lora.target_modules=[q_proj, k_proj, v_proj]", "lora.lora_dropout=0"),
 ]
-TITAN = [
-    *EIGHT,
-    *("data.max_length=8192", "data.micro_batch_tokens=16384", "sharding.activation_checkpointing=selective"),
-]
+EAGER, FLOAT8 = "sharding.compile=false", "sharding.fp8=true"
 # torchtitan's cards had HBM2e memory of 2.4 TB/s. Their 500 W limit is not modelled.
 TITAN_H100 = replace(GPUS["H100"], memory_rate=2.4e12)
 
+
+def titan(gpus, *more):
+    """Two examples of 8,192 tokens on each GPU."""
+    sizes = [f"hardware.gpus={gpus}", f"data.batch_size={2 * gpus}", "data.max_length=8192"]
+    settings = [*sizes, "data.micro_batch_tokens=16384", "sharding.activation_checkpointing=selective", *more]
+    return "llama-8b-full", settings, TITAN_H100
+
+
+# Tokens/s a GPU. The recipes compile.
 PUBLISHED = [
-    ("torchtune, Llama 3.1 70B LoRA, 8 A100, compiled", 3497, "llama-70b-lora", TUNE, GPUS["A100"]),
-    ("torchtitan, Llama 3.1 8B, 8 H100", 8 * 5762, "llama-8b-full", TITAN, TITAN_H100),
-    ("The same, compiled", 8 * 6667, "llama-8b-full", [*TITAN, "sharding.compile=true"], TITAN_H100),
+    ("torchtune, Llama 3.1 70B LoRA, 8 A100, compiled", 3497 / 8, "llama-70b-lora", TUNE, GPUS["A100"]),
+    ("torchtitan, Llama 3.1 8B, 8 H100", 5762, *titan(8, EAGER)),
+    ("The same, compiled", 6667, *titan(8)),
+    ("The same, compiled, float8", 8532, *titan(8, FLOAT8)),
+    ("torchtitan, Llama 3.1 8B, 128 H100, compiled", 6514, *titan(128)),
+    ("The same, float8", 8380, *titan(128, FLOAT8)),
 ]
 
 COUNTS = [8, 16, 32, 64, 128, 256, 512, 1024]
@@ -40,9 +47,10 @@ NETWORKS = (400, 100)
 def published_table():
     rows = []
     for label, theirs, recipe, overrides, gpu in PUBLISHED:
-        ours = plan(recipe, overrides).speed(gpu).tokens_per_second
-        rows.append([label, f"{theirs:,}", f"{ours:,.0f}", f"{ours / theirs - 1:+.0%}"])
-    return table(["Run", "Published tokens/s", "Estimate", "Error"], rows)
+        one = plan(recipe, overrides)
+        ours = one.speed(gpu).tokens_per_second / one.job.hardware.gpus
+        rows.append([label, f"{theirs:,.0f}", f"{ours:,.0f}", f"{ours / theirs - 1:+.0%}"])
+    return table(["Run", "Published tokens/s a GPU", "Estimate", "Error"], rows)
 
 
 def scale(recipe, shards):

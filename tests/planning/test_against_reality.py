@@ -14,7 +14,8 @@ from tests.ranks import run_ranks
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="the counter needs glibc and cc")
 @pytest.mark.parametrize(
-    "cases", [pytest.param([CASES[1], CASES[8], CASES[13]], id="three"), pytest.param(CASES, id="all", marks=pytest.mark.slow)]
+    "cases",
+    [pytest.param([CASES[1], CASES[8], CASES[13]], id="three"), pytest.param(CASES, id="all", marks=pytest.mark.slow)],
 )
 def test_within_five_percent_on_cpu(cases):
     errors = {str(case): plan / real - 1 for case, (plan, real) in compare(cases).items()}

@@ -59,6 +59,11 @@ RELEASED_PEAKS = {
     "llama-8b-full": 66.1,
     "qwen2-vl-7b-lora": 20.1,
 }
+TINY_TEXT = {
+    "llama": ("llama", {}),
+    "qwen3": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
+    "gpt-oss": ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+}
 
 
 def test_no_recipe_is_left_out():
@@ -97,10 +102,11 @@ def test_one_gpu_is_too_few_for_llama_8b():
     assert not plan_json("llama-8b-full", "hardware.gpus=1")["fits"]
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2-vl"])
+@pytest.mark.parametrize("family", ["llama", "qwen2-vl", "qwen3", "gpt-oss"])
 def test_each_trains_with_a_tiny_model_and_data(tmp_path, family):
-    if family == "llama":
-        model, loader = tiny.save_model(tmp_path / "model", hidden_size=64), AutoModelForCausalLM
+    if family in TINY_TEXT:
+        kind, sizes = TINY_TEXT[family]
+        model, loader = tiny.save_model(tmp_path / "model", kind, hidden_size=64, **sizes), AutoModelForCausalLM
         rows = tiny.chats(12)
     else:
         model, loader = tiny_vision.save_vision_model(tmp_path / "model"), AutoModelForImageTextToText
