@@ -1,6 +1,7 @@
 """The table of cards, and what a plan says where its question may not be the user's."""
 
 from dataclasses import make_dataclass
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -50,6 +51,12 @@ def test_plan_and_mfu_share_one_table():
     assert hardware("hardware.gpu=4090").gpu == hardware("hardware.gpu=rtx4090").gpu == "RTX-4090"
     others = ("NVIDIA GeForce RTX 4090 Laptop GPU", "NVIDIA A100-SXM4-40GB MIG 1g.5gb", "NVIDIA L40", "NVIDIA GB200")
     assert [card_name(name) for name in others] == [None] * 4
+
+
+def test_the_page_lists_every_card_as_it_is():
+    page = (Path(__file__).parents[2] / "docs" / "planning.md").read_text()
+    for name, card in GPUS.items():
+        assert f"| `{name}` | {card.memory // 2**30} | {card.flops / 1e12:,g} |" in page
 
 
 def test_an_unknown_card_is_given_by_its_rates(tmp_path):
