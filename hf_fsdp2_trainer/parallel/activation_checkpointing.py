@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from .blocks import Forward, wrap_forward
@@ -13,7 +14,7 @@ from .blocks import Forward, wrap_forward
 
 def apply_activation_checkpointing(blocks: list[nn.Module], mode: str) -> None:
     """`mode` is `full` or `selective`."""
-    wrap_forward(blocks, lambda forward, block: _checkpointed(forward, mode, _width(block)))
+    wrap_forward(blocks, lambda forward, block: _checkpointed(forward, mode, _width(block), _parts(block)))
 
 
 def _width(block: nn.Module) -> int:
@@ -23,10 +24,16 @@ def _width(block: nn.Module) -> int:
     return max(sides or [0], key=lambda side: (side in norms, sides.count(side)))
 
 
-def _checkpointed(forward: Forward, mode: str, width: int) -> Forward:
+def _parts(block: nn.Module) -> int:
+    """Among how many ranks tensor parallelism has split the block's linear layers."""
+    weights = [layer.weight for layer in block.modules() if isinstance(layer, nn.Linear)]
+    return max((weight.device_mesh.size() for weight in weights if isinstance(weight, DTensor)), default=1)
+
+
+def _checkpointed(forward: Forward, mode: str, width: int, parts: int) -> Forward:
     options: dict[str, Any] = {"use_reentrant": False}
     if mode == "selective":
-        options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, _selective(width))
+        options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, _selective(width, parts))
 
     @functools.wraps(forward)
     def checkpointed(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -49,14 +56,17 @@ def _by_keyword(run: Forward, names: list[str], *tensors: torch.Tensor) -> Any:
     return run(**dict(zip(names, tensors, strict=True)))
 
 
-def _selective(width: int) -> Callable[..., CheckpointPolicy]:
-    """Keep attention and its projections: dear to compute and narrow. The wide MLP is computed again."""
+def _selective(width: int, parts: int) -> Callable[..., CheckpointPolicy]:
+    """Keep attention and its projections: dear to compute and narrow. The wide MLP is computed again.
+
+    So is the last projection of attention in several `parts`, whose output has all tokens and the whole width.
+    """
     products = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten._scaled_mm.default)
 
     def policy(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
         if op in products:
             inputs, outputs = args[2 if op is torch.ops.aten.addmm.default else 1].shape
-            keep = outputs <= inputs <= 2 * width
+            keep = outputs * parts <= inputs <= 2 * width
         else:
             keep = "attention" in str(op) or "varlen_attn" in str(op)
         return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE

@@ -2,6 +2,7 @@
 
 Settings come in two kinds. Where weights, gradients and states live is tried from the cheapest way down,
 and the first way that can fit is taken. What is done with activations is then chosen by estimated speed.
+That is done under plain FSDP, and again in a layout that splits the weights, if one shows promise.
 """
 
 import math
@@ -17,13 +18,13 @@ from ..runtime.errors import UserError
 from .job import Overrides
 from .planner import FRAGMENTATION, PROCESS_BYTES, Plan
 from .speed import Batch
-from .timeline import ACTIVATIONS, GRADIENTS, OPTIMIZER, WEIGHTS, peak
+from .timeline import ACTIVATIONS, GATHERED, GRADIENTS, OPTIMIZER, WEIGHTS, peak
 
 _CHECKPOINTING, _OFFLOAD = "sharding.activation_checkpointing", "sharding.activation_offload"
 _TOKENS, _RESHARD = "data.micro_batch_tokens", "sharding.reshard_after_forward"
 _REPLICAS, _CPU, _GPUS = "sharding.replicas", "sharding.cpu_offload", "hardware.gpus"
 _CONTEXT, _CHUNK = "sharding.context_parallel", "sharding.mlp_chunk_tokens"
-_BLOCKS = "sharding.checkpointed_blocks"
+_BLOCKS, _TENSOR = "sharding.checkpointed_blocks", "sharding.tensor_parallel"
 
 CHANGES_NUMBERS = {
     "training.optim": "8-bit optimizer states",
@@ -34,6 +35,8 @@ MOST_GPUS = 1024
 _CHUNKS, _LEAST_CHUNK = 8, 512  # with so many chunks, the peak is no longer in the MLP
 _WORTH_IT = 0.97  # a setting is changed for speed only if the step then takes under this share of the time
 _WORTH_SPARING = 0.99  # the same for checkpointing fewer blocks, which costs nothing but spare memory
+_WAITING = 0.05  # other layouts are tried for a step that waits for more than this share
+_PROMISING = 1.1  # and searched, if the step takes under this multiple of the time before anything else is changed
 _MOST_GUESSES = 4  # at how many blocks to checkpoint
 
 
@@ -43,6 +46,9 @@ class Search:
     def __init__(self, plan: Plan, report: Callable[[Plan], None] = lambda _: None) -> None:
         self.job, self._model, self._report = plan.job, plan.trace, report
         self._heads = getattr(self.job.config.get_text_config(), "num_attention_heads", 1)
+        reference = plan.reference.splits if self.job.objective.reference and plan.reference else plan.trace.splits
+        self._splits = {key: sorted(set(sizes) & set(reference[key])) for key, sizes in plan.trace.splits.items()}
+        self._plain = self._in_layout(dict.fromkeys(self._splits, 1))
         self._tried: dict[frozenset[Any], Plan] = {frozenset(): plan}
 
     def _try(self, settings: Overrides) -> Plan:
@@ -52,6 +58,9 @@ class Search:
             self._tried[key] = replace(Plan.of(self.job.changed(overrides)), overrides=overrides)
             self._report(self._tried[key])
         return self._tried[key]
+
+    def _value(self, settings: Overrides, key: str) -> Any:
+        return settings.get(key, self.job.value(key))
 
     def best(self, gpus: int | None = None) -> Plan | None:
         """Whatever leaves the numbers as they are comes first, CPU offload included."""
@@ -87,7 +96,7 @@ class Search:
 
     def _can_fit(self, gpus: int) -> bool:
         """With any settings at all."""
-        smallest = {**[{}, *self._lossy()][-1], _GPUS: gpus}
+        smallest = {**self._plain, **[{}, *self._lossy()][-1], _GPUS: gpus}
         offloaded = self._most_divided({**smallest, _CPU: True})
         if offloaded.fits or (offloaded.spare_bytes < 0 and offloaded.job.sharding.activation_offload):
             return offloaded.fits
@@ -112,21 +121,21 @@ class Search:
     def _can_pack(self) -> bool:
         """nf4 refuses some models and adapters, which only building them shows."""
         try:
-            self._try({"sharding.quantize": "nf4"})
+            self._try({**self._plain, "sharding.quantize": "nf4"})
         except UserError:
             return False
         return True
 
     def _group_sizes(self, settings: Overrides) -> list[int]:
         """From the job's own up: those that give every rank a like share of the heads, and all ranks together."""
-        gpus = settings.get(_GPUS, self.job.hardware.gpus)
-        own, heads = math.gcd(self.job.sharding.context_parallel, gpus), self._heads
+        gpus, heads = (each // self._value(settings, _TENSOR) for each in (self._value(settings, _GPUS), self._heads))
+        own = math.gcd(self.job.sharding.context_parallel, gpus)
         even = [size for size in divisors(gpus) if size > own and (heads % size == 0 or size % heads == 0)]
         return sorted({own, *even, gpus}) if self._model.splittable else [own]
 
     def _lean(self, storage: Overrides, group: int, *, chunked: bool) -> Plan:
         """With room for one example. Activations are offloaded, unless it is only the host that then has no room."""
-        tokens = math.ceil(self.job.longest / group)
+        tokens = math.ceil(self.job.longest / group / self._value(storage, _TENSOR))
         settings = {**storage, _REPLICAS: 1, _RESHARD: True, _CHECKPOINTING: "full", _OFFLOAD: True, _CONTEXT: group}
         settings[_BLOCKS] = None
         if self.job.data.micro_batch_tokens:
@@ -168,14 +177,59 @@ class Search:
             lean = plainer if plainer.fits else lean
         return lean
 
+    def _in_layout(self, sizes: dict[str, int]) -> dict[str, Any]:
+        """With micro-batches that hold as much as the job's."""
+        group = self.job.sharding.context_parallel * sizes[_TENSOR]
+        return {**sizes, _TOKENS: self.job.data.micro_batch_tokens and -(-self.job.budget // group)}
+
     def _fastest(self, storage: dict[str, Any]) -> Plan | None:
+        """Plain FSDP, unless a layout that splits the weights fits where that does not, or is clearly faster."""
+        chosen = dict.fromkeys(self._splits, 1)
+        best = self._fastest_in(storage | self._plain)
+        for key in self._splits:
+            for sizes in [chosen | {key: size} for size in self._sizes_to_search(storage, chosen, key, best)]:
+                other = self._fastest_in(storage | self._in_layout(sizes))
+                if other and (best is None or other.speed().step_seconds < _WORTH_IT * best.speed().step_seconds):
+                    best, chosen = other, sizes
+        return best
+
+    def _sizes_to_search(self, storage: Overrides, chosen: dict[str, int], key: str, best: Plan | None) -> list[int]:
+        """Of one more way to split the weights: the job's own size, or else the most promising inside a node."""
+        gpus = self._value(storage, _GPUS)
+        node = math.gcd(gpus, min(gpus, self.job.hardware.gpus_per_node))
+        sizes = [size for size in self._splits[key] if size > 1 and gpus % size == 0]
+        if key == _TENSOR:
+            sizes = [size for size in sizes if node % size == 0 and not self._value(storage, "sharding.quantize")]
+        if self.job.value(key) in sizes:
+            return [self.job.value(key)]
+        sizes = [size for size in sizes if node % size == 0]
+        if best is None:  # splitting makes the gathered blocks smaller, and leaves the shards as they are
+            lean = self._leanest({**storage, **self._in_layout(chosen)})
+            freed = (1 + FRAGMENTATION) * (lean.breakdown[GATHERED] + lean.breakdown[ACTIVATIONS])
+            return sizes[-1:] if lean.fits_host and lean.spare_bytes + freed > 0 else []
+        if best.speed().waiting_share < _WAITING and best.job.sharding.context_parallel == 1:
+            return []
+        seconds = {size: self._split(best, key, size).speed().step_seconds for size in sizes}
+        promising = [size for size in sizes if seconds[size] < _PROMISING * best.speed().step_seconds]
+        return sorted(promising, key=seconds.__getitem__)[:1]
+
+    def _split(self, plan: Plan, key: str, size: int) -> Plan:
+        """With as many tokens on each GPU. A tensor group takes the place of a context group."""
+        job, context = plan.job, plan.job.sharding.context_parallel
+        settings = {key: size, _REPLICAS: math.gcd(job.sharding.replicas, job.hardware.gpus // size)}
+        if key == _TENSOR:
+            settings |= {_CONTEXT: context // math.gcd(context, size), _TOKENS: job.budget // context}
+        return self._try(plan.overrides | settings)
+
+    def _fastest_in(self, storage: dict[str, Any]) -> Plan | None:
         # From the job's own settings, where they fit, so that as few as possible change.
         gpus, sharding = storage.get(_GPUS, self.job.hardware.gpus), self.job.sharding
         best = self._tried[frozenset()]
         if not best.fits or any(self.job.value(key) != value for key, value in storage.items()):
             if not (lean := self._leanest(storage)).fits:
                 return None
-            divides = gpus % math.lcm(sharding.replicas, sharding.context_parallel) == 0
+            groups = [sharding.replicas * storage[key] for key in self._splits]
+            divides = gpus % math.lcm(*groups, sharding.context_parallel * storage[_TENSOR]) == 0
             best = own if divides and (own := self._try(storage)).fits else self._plainest(storage, lean)
         # With larger micro-batches a step may no longer wait, and then gains from less checkpointing after all.
         stages = (self._activation_options, self._token_options, self._activation_options, self._traffic_options)
@@ -211,10 +265,9 @@ class Search:
         """Where a step has fewer examples than there are groups, larger groups put the idle GPUs to work."""
         job, examples = plan.job, plan.busy_groups
         sizes = [size for size in self._group_sizes(plan.overrides) if size >= job.sharding.context_parallel]
-        wanted = [size for smaller, size in pairwise(sizes) if examples < job.hardware.gpus // smaller]
-        return [
-            {_CONTEXT: size, _TOKENS: job.data.micro_batch_tokens and -(-job.longest // size)} for size in wanted[-1:]
-        ]
+        tensor, tokens = job.sharding.tensor_parallel, job.data.micro_batch_tokens
+        wanted = [size for smaller, size in pairwise(sizes) if examples < job.hardware.gpus // (smaller * tensor)]
+        return [{_CONTEXT: size, _TOKENS: tokens and -(-job.longest // (size * tensor))} for size in wanted[-1:]]
 
     @staticmethod
     def _activation_options(plan: Plan) -> list[dict[str, Any]]:
@@ -239,7 +292,7 @@ class Search:
         options, times = [], 1
         while seconds(batch.passes) < _WORTH_IT * seconds(times):
             times *= 2
-            options.append({_TOKENS: job.budget // job.sharding.context_parallel * times})
+            options.append({_TOKENS: job.budget // job.sharding.group_size * times})
         return options
 
     @staticmethod

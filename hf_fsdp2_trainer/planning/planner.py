@@ -23,6 +23,7 @@ FRAGMENTATION = 0.05
 """Of the peak: what the allocator has reserved and can't use."""
 PROCESS_BYTES = 4 * GIB
 """On the host, for each rank: Python, the CUDA libraries and the loader."""
+_BY_RING, _TENSOR = ("all_gather", "reduce_scatter"), "tensor_parallel"
 _SAVE_SHARE = 0.8  # of the host's free memory, which the trainer will take for a save's copy
 LONGEST_SHARE = 3 / 4
 """Of `max_length`: what the longest example of a step is taken to have, where `batch_tokens` sets the batch."""
@@ -129,14 +130,18 @@ class Plan:
 
     @property
     def traffic(self) -> dict[str, int]:
-        """Bytes that one GPU sends in a step, by collective, and that it exchanges with the host."""
+        """Bytes that one GPU sends in a step, by collective, and that it exchanges with the host.
+
+        A tensor group's all-gathers and reduce-scatters are counted apart from FSDP's.
+        """
         sent: Counter[str] = Counter()
         batch = self.batch
         for span in self.trace.spans:
             for transfer, count in span.work.sent.items():
-                sent[transfer.name] += int(count * batch.runs(span) * (batch.fill if transfer.blocking else 1))
+                name = _TENSOR if transfer.blocking and transfer.name in _BY_RING else transfer.name
+                sent[name] += int(count * batch.runs(span) * (batch.fill if transfer.blocking else 1))
             sent["host"] += int(span.work.link_bytes * batch.runs(span))
-        return {name: sent[name] for name in ("all_gather", "reduce_scatter", "all_reduce", ALL_TO_ALL, "host")}
+        return {name: sent[name] for name in (*_BY_RING, "all_reduce", ALL_TO_ALL, _TENSOR, "host")}
 
     def speed(self, gpu: Gpu | None = None, batch: Batch | None = None, trace: Trace | None = None) -> Speed:
         """On the job's GPU. Settings for a job that names none are ranked on an H100."""

@@ -252,9 +252,10 @@ class Recorder(TorchDispatchMode):
             whole = sum(tensor.nbytes for tensor in tensors_in(args[buffer]))
             laps = 2 if kind == "all_reduce" else 1
             work.sent[transfer] += whole * (count - 1) // count * laps
-            work.hops += (count - 1) * laps
-            if not self.gpu and kind in (
-                "all_gather",
-                "reduce_scatter",
-            ):  # gloo runs these on a copy of the whole buffer
-                self._borrow(GATHERED, whole)
+            by_ring = kind in ("all_gather", "reduce_scatter")
+            if blocking and by_ring:
+                work.awaited_hops += count - 1
+            else:
+                work.hops += (count - 1) * laps
+            if by_ring and not self.gpu:  # gloo runs these on a copy of the whole buffer
+                self._borrow(ACTIVATIONS if blocking else GATHERED, whole)

@@ -56,6 +56,7 @@ def estimate(spans: list[Span], batch: Batch, hardware: Hardware, gpu: Gpu, *, c
         computing = _computing(work, gpu, batch.fill, left) + launches * KERNEL_SECONDS
         seconds = {each: sent / _rate(each, hardware, gpu) for each, sent in work.sent.items()}
         exchanging = batch.fill * sum(taken for each, taken in seconds.items() if each.blocking)
+        exchanging += work.awaited_hops * HOP_SECONDS
         sending = work.hops * HOP_SECONDS + sum(taken for each, taken in seconds.items() if not each.blocking)
         copying = work.link_bytes / (gpu.host_rate * gpu.transfer_share)
         # While the host steps the optimizer, it launches no kernel.

@@ -61,6 +61,8 @@ class Work:
     """Read and written by the host's cores."""
     sent: Counter[Transfer] = field(default_factory=Counter)
     hops: int = 0
+    awaited_hops: int = 0
+    """Those of a tensor group's rings, which nothing runs beside."""
 
 
 @dataclass

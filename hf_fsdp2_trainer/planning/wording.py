@@ -52,6 +52,8 @@ def describe(plan: Plan) -> str:
     job, trace, hardware = plan.job, plan.trace, plan.job.hardware
     replicas, batch = job.sharding.replicas, plan.batch
     mesh = f" as {replicas} replicas of {hardware.gpus // replicas}" if replicas > 1 else ""
+    if job.sharding.tensor_parallel > 1:
+        mesh += f" in tensor groups of {job.sharding.tensor_parallel}"
     group = job.sharding.group_size
     shared = f", each spread over {group:,} GPUs" if group > 1 else ""
     images = f", filled with {trace.media}" if trace.media else ""
