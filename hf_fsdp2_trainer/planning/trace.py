@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,7 +25,9 @@ from ..parallel import gradients
 from ..parallel.assembly import assemble
 from ..parallel.mlp_chunks import why_not_chunkable
 from ..parallel.sharded_model import ShardedModel
+from ..parallel.tensor_plan import tensor_plan
 from ..runtime.errors import Failure, UserError
+from ..runtime.region import Region
 from ..step.attention import why_not_splittable
 from ..step.pieces import Cutter
 from ..step.preference import AnswerLogProbs, objective_of
@@ -59,6 +62,8 @@ class Trace:
     """Whether the model takes `context_parallel`."""
     chunkable: bool
     """Whether it takes `mlp_chunk_tokens`."""
+    splits: dict[str, list[int]]
+    """For each setting that splits weights among ranks, the sizes that the model takes."""
 
 
 def trace(job: Job, *, gpu: bool = True, whole: bool = False, scoring: bool = False) -> Trace:
@@ -140,8 +145,16 @@ def _record(job: Job, sharded: ShardedModel, counts: dict[str, list[int]], gpu: 
         blocks=sum(stand_ins.get(block, 1) for block in sharded.language_blocks),
         compiled=compiled,
         splittable=not why_not_splittable(model),
+        splits=_splits(job, model),
         chunkable=not why_not_chunkable(model, sharded.language_blocks),
     )
+
+
+def _splits(job: Job, model: nn.Module) -> dict[str, list[int]]:
+    tensor = [1]
+    with suppress(UserError):
+        tensor = [1] if why_not_splittable(model) else tensor_plan(model, fp8=job.sharding.fp8).sizes
+    return {"sharding.tensor_parallel": tensor}
 
 
 def _record_training(
@@ -203,7 +216,7 @@ def _load_largest(recorder: Recorder, weights: Iterable[Any]) -> None:
     """Weights are read one at a time, so the largest says what loading needs."""
     weight = max(weights, key=lambda each: (nf4.is_packed(each), each.numel()))
     recorder.on_host = recorder.gpu
-    rows = torch.empty(len(weight.to_local()), *nf4.source_shape(weight)[1:], dtype=torch.bfloat16)
+    rows = torch.empty(Region.of(weight, nf4.source_shape(weight)).shape, dtype=torch.bfloat16)
     recorder.on_host = False
     assign(weight, rows)
 
