@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from ..runtime import fusion
-from ..runtime.errors import UserError
 from ..runtime.region import Region, local, placed_like
 from . import rounding
+from .cut_blocks import in_whole_blocks
 from .update import CODED, PLAIN, Draws, Factors, Tensors, fused_update, read_moments, update, write_moments
 
 # Elements in one piece of the update. A piece fits a CPU's cache, and outlasts a GPU's kernel launch.
@@ -94,9 +94,10 @@ class LeanAdamW(torch.optim.Optimizer):
         state = self.state_of(param)
         state["step"].fill_(float(saved["step"]))
         noise = self._noise(0, param.device, _columns(param))
-        pieces = zip(_pieces(param, saved, noise), _pieces(param, state, noise), strict=True)
-        for (theirs, _), (ours, draws) in pieces:
-            write_moments(ours, *read_moments(theirs), draws)
+        with in_whole_blocks(param, saved, state) as (placed, old, new):
+            pieces = zip(_pieces(placed, old, noise), _pieces(placed, new, noise), strict=True)
+            for (theirs, _), (ours, draws) in pieces:
+                write_moments(ours, *read_moments(theirs), draws)
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -126,11 +127,12 @@ class LeanAdamW(torch.optim.Optimizer):
                 step = int(self.state_of(param)["step"].add_(1))
                 tensors = {**self.state[param], "weight": param, "grad": param.grad}
                 factors, device = Factors.of(group, step), param.device
-                if eager:
-                    for piece, draws in _pieces(param, tensors, noise(step, device)):
-                        update(piece, draws, factors)
-                elif local(param).numel():
-                    self._update_fused(param, tensors, noise(step, device), on_device(factors, device))
+                with in_whole_blocks(param, tensors) as (placed, rows):
+                    if eager:
+                        for piece, draws in _pieces(placed, rows, noise(step, device)):
+                            update(piece, draws, factors)
+                    elif local(placed).numel():
+                        self._update_fused(placed, rows, noise(step, device), on_device(factors, device))
         return loss
 
     def _update_fused(
@@ -205,12 +207,5 @@ def _columns(tensor: torch.Tensor) -> int:
 
 
 def _scales_shape(param: torch.Tensor) -> tuple[int, ...]:
-    """One scale for each block of a row. A block has to lie on one rank."""
-    columns, parts = param.shape[-1], Region.of(param).parts[-1]
-    width = rounding.block_width(columns)
-    if parts > 1 and columns % (width * parts):
-        raise UserError(
-            f"8-bit optimizer states share a scale among {width} columns, and splitting {columns} columns "
-            f"{parts} ways cuts through those.\nUse adamw_torch_fused, or shard this weight by rows."
-        )
-    return *param.shape[:-1], -(-columns // width)
+    """One scale for each block of a row."""
+    return *param.shape[:-1], -(-param.shape[-1] // rounding.block_width(param.shape[-1]))

@@ -54,6 +54,7 @@ def test_the_fused_path_gives_each_element_its_draws_on_any_placement(monkeypatc
     cases = [(shape, by_rows) for shape in [(37, 307), (37, 300), (1, 4096), (5,), (9, 7)]]
     cases += [((8, 1024), [Shard(0), Shard(1)]), ((8, 1024), [_StridedShard(0, split_factor=2), Shard(0)])]
     cases += [((3, 5, 512), [Shard(1), Shard(2)]), ((5, 11), [Shard(1), Shard(0)])]
+    cases += [((7, 768), [Shard(0), Shard(1)]), ((65, 64), [Shard(1), Shard(1)])]  # cut inside a block
 
     def work():
         dist.init_process_group("gloo")

@@ -18,14 +18,21 @@ from hf_fsdp2_trainer.checkpoint.writer import CheckpointWriter, own_pieces
 from hf_fsdp2_trainer.optim import LeanAdamW
 from hf_fsdp2_trainer.parallel import gradients
 from hf_fsdp2_trainer.parallel.layout import Layout
-from hf_fsdp2_trainer.runtime.errors import UserError
 from hf_fsdp2_trainer.runtime.region import Region, local
 from hf_fsdp2_trainer.weights.exporter import save_result
 from hf_fsdp2_trainer.weights.load import Targets, load_from_rank0
 from hf_fsdp2_trainer.weights.stored import held
 from tests.ranks import run_ranks
 
-SHAPES = {"wide": (9, 2048), "uneven": (7, 13), "short": (1, 3), "experts": (3, 6, 10), "bias": (5,), "scalar": ()}
+SHAPES = {
+    "wide": (9, 2048),
+    "cut": (7, 768),
+    "uneven": (7, 13),
+    "short": (1, 3),
+    "experts": (3, 6, 10),
+    "bias": (5,),
+    "scalar": (),
+}
 STRIDED = _StridedShard(0, split_factor=2)
 PLACEMENTS = [
     (None, []),
@@ -119,9 +126,5 @@ def test_every_placement_gives_the_numbers_of_whole_tensors(tmp_path):
         for name, weight in fully_shard(block, mesh=mesh["data"]).named_parameters():
             assert held(before[name]).part(Region.of(weight)).equal(local(weight)), name
         assert Region.of(block[2].weight).replica == mesh.get_local_rank("tensor")
-
-        cut = nn.Parameter(distribute_tensor(torch.zeros(16, 768), mesh, [Shard(0), Shard(1)]))
-        with pytest.raises(UserError, match="cuts through"):
-            LeanAdamW([cut], eight_bit=True).state_of(cut)
 
     run_ranks(4, work)
