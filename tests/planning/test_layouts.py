@@ -1,0 +1,33 @@
+"""What the planner counts for a tensor group, and when `--fit` chooses one."""
+
+import pytest
+
+from tests.planning.commands import plan, plan_json
+from tests.planning.test_long_examples import TOKENS, WIDTH, long  # noqa: F401
+
+
+def test_a_tensor_groups_traffic_is_counted_apart(long):  # noqa: F811
+    result = plan_json(*long, "sharding.tensor_parallel=4", "sharding.activation_checkpointing=none")
+    # Four examples. Attention and the MLP each gather and scatter, both ways, but the first input needs no gradient.
+    assert result["traffic_bytes"]["tensor_parallel"] == 4 * 7 * TOKENS * WIDTH * 2 * 3 / 4
+
+
+def test_a_group_across_nodes_is_refused():
+    code, out, err = plan("llama-70b-full", "sharding.tensor_parallel=8", "hardware.gpus_per_node=4")
+    assert (code, out) == (2, "")
+    assert "must stay inside a node. Set it to 1, 2 or 4." in err
+
+
+@pytest.mark.slow
+def test_fit_prefers_plain_fsdp(long):  # noqa: F811
+    found = plan_json(*long, "sharding.tensor_parallel=4", f"data.micro_batch_tokens={TOKENS // 4}", "--fit")
+    assert {"sharding.tensor_parallel=1", f"data.micro_batch_tokens={TOKENS}"} <= set(found["overrides"])
+
+
+@pytest.mark.slow
+def test_fit_splits_blocks_that_are_too_large_to_gather(long):  # noqa: F811
+    small = [*long, "data.max_length=256", "hardware.memory=4GiB"]
+    found = plan_json(*small, "--fit")
+    assert (found["fits"], found["changes_numbers"]) == (True, [])
+    assert "sharding.tensor_parallel=4" in found["overrides"]
+    assert plan_json(*small, *found["overrides"])["peak_bytes"] == found["peak_bytes"]
