@@ -65,6 +65,9 @@ CASES = [
     Case("experts", 2, "full", "mixed"),
     Case("experts", 1, "none", "fp32"),
     Case("experts", 2, "none", "mixed", lora=True),
+    Case("text", 4, "full", "mixed", more=("sharding.tensor_parallel=2",)),
+    Case("text", 2, "none", "fp32", lora=True, more=("sharding.tensor_parallel=2",)),
+    Case("vision", 2, "selective", "mixed", more=("sharding.tensor_parallel=2",)),
 ]
 
 
