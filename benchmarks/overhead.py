@@ -92,10 +92,10 @@ def main():
 
         def make():
             transformers.AutoConfig.from_pretrained(speed_work.SMALL_MODEL, **NARROW).save_pretrained(folder)
-            model = speed_work.random_model(folder, folder)
+            model = speed_work.random_model(folder, speed_work.SMALL_MODEL, folder)
             return speed_work.make("gsm8k", model, folder, options.batch_size, options.steps, options.gsm8k)
 
-        case = speed_trainers.Case(Ranks(0, make).results()[0], lora=False, recompute=False, gpu=gpu)
+        case = speed_trainers.Case(Ranks(0, make).results()[0], lora=False, recompute=False, gpu=gpu, bf16=gpu)
         times = Ranks(options.nproc, lambda: pairs(case, 2048), gpu=gpu).results(timeout=3600)[0]
     draw = random.Random(0)
     low, *_, high = statistics.quantiles([extra(draw.choices(times, k=len(times))) for _ in range(2000)], n=40)

@@ -1,11 +1,11 @@
 """Tokens a second and peak memory, beside the stock Trainer (native FSDP2) and TRL's SFTTrainer.
 
-    python benchmarks/speed.py --gsm8k gsm8k-train.jsonl                       # everything, on two CPU ranks
+    python benchmarks/speed.py --gsm8k gsm8k-train.jsonl --chats chats.json --bf16     # on two CPU ranks
     python benchmarks/speed.py --gsm8k ... --nproc 8 --architecture configs/models/llama-8b --batch-size 128
 
 Each trainer first tries larger and larger micro-batches, the peers both padded and padding-free, until one is
-clearly slower. Then all take turns with their fastest, whose trial is the first round. Every run has the same
-examples in the same steps, and counts only if its losses and gradient norms are ours.
+clearly slower. Then all take turns with their fastest, and only those runs are reported. Every run has the same
+allocator settings and the same examples in the same steps. It counts only if its losses and gradient norms are ours.
 """
 
 import argparse
@@ -37,41 +37,38 @@ from tests.ranks import Ranks
 PEERS = {"Trainer": contestants.stock, "SFTTrainer": contestants.sft}
 MODES = ["padded", "flat"]
 CLEARLY_SLOWER = 1.05
-CPU_TOLERANCES = {"loss": 1e-4, "grad_norm": 1e-3}
-GPU_TOLERANCES = {"loss": 2e-3, "grad_norm": 3e-2}
+FP32_TOLERANCES = {"loss": 1e-4, "grad_norm": 1e-3}
+BF16_TOLERANCES = {"loss": 1e-2, "grad_norm": 3e-2}  # native FSDP2 also rounds the rotary tables
 
 
 def parse():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--work", nargs="+", default=speed_work.NAMES, choices=speed_work.NAMES)
     parser.add_argument("--gsm8k", help="GSM8K as JSON Lines, with the columns question and answer")
-    parser.add_argument("--tuning", nargs="+", default=["full", "lora"], choices=["full", "lora"])
-    parser.add_argument("--recompute", nargs="+", default=["off", "on"], choices=["off", "on"])
+    parser.add_argument("--chats", help="a JSON list of rows with `messages`; those of over 1,024 tokens are left out")
+    parser.add_argument("--images", action="store_true", help="made-up pictures of six sizes, on a random Qwen2-VL")
+    parser.add_argument("--tuning", nargs="+", default=["full"], choices=["full", "lora"])
+    parser.add_argument("--recompute", nargs="+", default=["off"], choices=["off", "on"])
+    parser.add_argument("--bf16", action="store_true", help="mixed precision on CPU too; fast only with AMX")
     parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=list(PEERS))
     parser.add_argument("--compile", action="store_true", help="also time us with sharding.compile")
-    parser.add_argument("--architecture", help="a config.json's folder: random weights, in place of SmolLM2")
+    parser.add_argument("--model", default=speed_work.SMALL_MODEL)
+    parser.add_argument("--architecture", help="a config.json's folder: random weights, with the model's tokenizer")
     parser.add_argument("--nproc", type=int, default=2)
     parser.add_argument("--batch-size", nargs="+", type=int, default=[16])
     parser.add_argument("--micro-batches", nargs="+", type=int, default=[1, 2, 4, 8], help="for the peers")
     parser.add_argument("--modes", nargs="+", default=MODES, choices=MODES, help="for the peers: flat is padding-free")
     parser.add_argument("--micro-batch-tokens", nargs="+", type=int, default=[1024, 2048, 4096], help="for us")
-    parser.add_argument("--steps", type=int, help="timed, after one that is not (2 on CPU, 20 on GPUs)")
-    parser.add_argument(
-        "--short-warm-up",
-        nargs="+",
-        default=[],
-        choices=["search", "rounds"],
-        help="very short rows in the first step: quicker, but unfair to large micro-batches",
-    )
+    parser.add_argument("--steps", type=int, help="timed, after one that is not (3 on CPU, 20 on GPUs)")
+    parser.add_argument("--trial-steps", type=int, help="timed in the search for a micro-batch; by default, all")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--runs", type=Path, help="a JSON Lines file that keeps each run, and spares those it has")
     options = parser.parse_args()
-    if "gsm8k" in options.work and not options.gsm8k:
-        parser.error("pass --gsm8k FILE, or name the other workloads in --work")
+    options.work = [name for name in ("gsm8k", "chats", "images") if getattr(options, name)]
+    if not options.work:
+        parser.error("name some work: --gsm8k FILE, --chats FILE or --images")
     options.gpu = torch.cuda.is_available()
-    options.steps = options.steps or (20 if options.gpu else 2)  # loader workers get four steps ahead
-    if "images" in options.work and "padded" not in options.modes:
-        parser.error("the peers can only pad images: add padded to --modes, or leave images out of --work")
+    options.bf16 |= options.gpu
+    options.steps = options.steps or (20 if options.gpu else 3)  # loader workers get four steps ahead
     if options.gpu and not is_flash_attn_2_available():
         print("# flash-attn is not installed, so the peers are not at their best", file=sys.stderr)
     if options.runs and options.runs.exists():
@@ -84,7 +81,7 @@ def on_ranks(options, work):
 
 
 def remembered(options, key, work):
-    key = json.dumps([options.gpu, options.architecture, options.nproc, options.steps, *key])
+    key = json.dumps([options.gpu, options.bf16, options.architecture, options.nproc, options.steps, *key])
     lines = options.runs.read_text().splitlines() if options.runs.exists() else []
     if key in (known := dict(map(json.loads, lines))):
         return known[key]
@@ -101,7 +98,7 @@ def multiply_rate(options):
 
     def work():
         device = devices.start()
-        size, dtype = (8192, torch.bfloat16) if options.gpu else (2048, torch.float32)
+        size, dtype = 8192 if options.gpu else 2048, torch.bfloat16 if options.bf16 else torch.float32
         matrix, times = torch.randn(size, size, dtype=dtype, device=device), []
         for _ in range(8):
             start = time.perf_counter()
@@ -118,7 +115,8 @@ class Race:
 
     def __init__(self, options, case):
         self.options, self.case, self.first = options, case, {}
-        self.short = replace(case, work=speed_work.with_short_warm_up(case.work))
+        rows = case.work.rows[: case.work.batch_size * (1 + (options.trial_steps or options.steps))]
+        self.trial = replace(case, work=replace(case.work, rows=rows))
         self.key = (case.work.name, case.work.batch_size, case.lora, case.recompute)
 
     def remembered(self, key, work):
@@ -135,26 +133,25 @@ class Race:
 
         return self.remembered(["counts"], lambda: on_ranks(self.options, work)[0])
 
-    def run(self, name, contestant, setting, number="search"):
+    def run(self, name, contestant, setting, number=None):
         """None if the run fails or its numbers are not those of the first such run, which is ours."""
-        short = ("search" if number == "search" else "rounds") in self.options.short_warm_up
-        case = self.short if short else self.case
-        number = 0 if number == "search" else number
+        case = self.trial if number is None else self.case
+        rows = len(case.work.rows)
 
         def work():
             try:
                 results = on_ranks(self.options, lambda: contestant(case, *setting))
             except AssertionError as error:
-                if short not in self.first:
+                if rows not in self.first:
                     raise
                 print(f"# {name} {setting} failed: {str(error).splitlines()[-1]}", file=sys.stderr)
                 return None
             return results[0] | {key: max(each[key] for each in results) for key in ("seconds", "peak")}
 
-        if (result := self.remembered([name, *setting, number, short], work)) is None:
+        if (result := self.remembered([name, *setting, number, rows], work)) is None:
             return None
-        first = self.first.setdefault(short, result)
-        for key, tolerance in (GPU_TOLERANCES if self.options.gpu else CPU_TOLERANCES).items():
+        first = self.first.setdefault(rows, result)
+        for key, tolerance in (BF16_TOLERANCES if self.options.bf16 else FP32_TOLERANCES).items():
             if not all(abs(a - b) <= tolerance * a for a, b in zip(first[key], result[key], strict=True)):
                 print(f"# {name} {setting} is left out: its {key} is not ours", file=sys.stderr)
                 return None
@@ -200,8 +197,10 @@ def report(options, case):
     tokens, flops = race.counts()
     rate = race.remembered(["rate"], lambda: multiply_rate(options))
     label = f"{case.work.name} ({case.work.batch_size}), {'LoRA' if case.lora else 'full'}"
+    if options.architecture:
+        label += f", {Path(options.architecture).name}"
     for name, (setting, runs) in race.results().items():
-        if len(runs) < options.rounds:
+        if not runs or len(runs) < options.rounds:
             print(f"# {name} has no row: {len(runs)} of its {options.rounds} runs count", file=sys.stderr)
             continue
         kind = "tokens" if len(setting) == 1 else "flat" if setting[1] else "padded"
@@ -223,14 +222,14 @@ def main():
     print("|---" * 6 + "|")
     with tempfile.TemporaryDirectory() as folder:
         options.runs = options.runs or Path(folder, "runs.jsonl")
-        model = speed_work.SMALL_MODEL
+        model = options.model
         if options.architecture:  # in a process of its own, so that its memory is not the ranks'
-            (model,) = Ranks(0, lambda: speed_work.random_model(options.architecture, folder)).results(3600)
+            (model,) = Ranks(0, lambda: speed_work.random_model(options.architecture, model, folder)).results(3600)
         for name, size in itertools.product(options.work, options.batch_size):
-            arguments = (name, model, folder, size, options.steps, options.gsm8k)
+            arguments = (name, model, folder, size, options.steps, getattr(options, name))
             (work,) = Ranks(0, lambda arguments=arguments: speed_work.make(*arguments)).results()
             for tuning, recompute in itertools.product(options.tuning, options.recompute):
-                report(options, contestants.Case(work, tuning == "lora", recompute == "on", options.gpu))
+                report(options, contestants.Case(work, tuning == "lora", recompute == "on", options.gpu, options.bf16))
 
 
 if __name__ == "__main__":

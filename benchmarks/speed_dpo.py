@@ -24,7 +24,6 @@ import torch
 import transformers
 import trl
 
-from hf_fsdp2_trainer.runtime import devices
 from tests.parts import part
 from tests.ranks import Ranks
 
@@ -39,6 +38,7 @@ TEMPLATE_TOKENS = {"user": 9, "assistant": 1}
 
 def parse():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model", default=speed_work.SMALL_MODEL)
     parser.add_argument("--architecture", help="a config.json's folder: random weights, in place of SmolLM2")
     parser.add_argument("--nproc", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=20, help="the mean length of a prompt, and of an answer")
@@ -50,8 +50,10 @@ def parse():
     parser.add_argument("--steps", type=int, default=3, help="timed, after one of very short pairs")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--runs", type=Path, help="a JSON Lines file that keeps each run, and spares those it has")
-    parser.set_defaults(gpu=torch.cuda.is_available(), short_warm_up=[])
-    return parser.parse_args()
+    parser.set_defaults(gpu=torch.cuda.is_available(), trial_steps=None)
+    options = parser.parse_args()
+    options.bf16 = options.gpu
+    return options
 
 
 def make_pairs(options):
@@ -89,7 +91,6 @@ def ours(case, tokens):
 
 
 def theirs(case, micro_batch):
-    devices.start()  # for our allocator settings
     clock = contestants.Clock()
     args, model = contestants.peer_arguments_and_model(case, micro_batch, trl.DPOConfig, max_length=None)
     rows = datasets.Dataset.from_list(case.work.rows)
@@ -107,11 +108,11 @@ def main():
     datasets.disable_progress_bars()
     with tempfile.TemporaryDirectory() as folder:
         options.runs = options.runs or Path(folder, "runs.jsonl")
-        model = speed_work.SMALL_MODEL
+        model = options.model
         if options.architecture:
-            (model,) = Ranks(0, lambda: speed_work.random_model(options.architecture, folder)).results(3600)
+            (model,) = Ranks(0, lambda: speed_work.random_model(options.architecture, model, folder)).results(3600)
         work = speed_work.Work(f"pairs of {options.tokens}", model, make_pairs(options), options.batch_size)
-        race = speed.Race(options, contestants.Case(work, options.lora, options.recompute, options.gpu))
+        race = speed.Race(options, contestants.Case(work, options.lora, options.recompute, options.gpu, options.bf16))
         own = race.fastest("ours", ours, [[(options.micro_batch_tokens,)]])
         sizes = [size for size in options.micro_batches if not options.batch_size % (size * options.nproc)]
         best = race.fastest("DPOTrainer", theirs, [[(size,) for size in sorted(sizes, reverse=not options.gpu)]])

@@ -11,7 +11,6 @@ import speed_work
 import torch
 import torch.distributed as dist
 import transformers
-import trl
 from peft import LoraConfig, get_peft_model
 from transformers.distributed import DistributedConfig
 from transformers.utils import is_flash_attn_2_available
@@ -29,6 +28,7 @@ class Case:
     lora: bool
     recompute: bool
     gpu: bool
+    bf16: bool
 
 
 class Clock(transformers.TrainerCallback):
@@ -51,7 +51,7 @@ def _settings(case):
         "save_strategy": "no",
         "disable_tqdm": True,
         "use_cpu": not case.gpu,
-        "bf16": case.gpu,
+        "bf16": case.bf16,
     }
 
 
@@ -68,14 +68,16 @@ def result_of(trainer, clock):
     }
 
 
-def our_trainer(case, tokens, clock, compile=False, **extra):
+def our_trainer(case, tokens, clock, compile=False, fp8=False, **extra):
     images = {"max_pixels": image_work.MAX_PIXELS} if case.work.name == "images" else {}
     return FSDP2Trainer(
         case.work.model,
         transformers.TrainingArguments(**_settings(case), dataloader_num_workers=2 if images and case.gpu else 0),
         train_dataset=case.work.rows,
         data=DataConfig(batch_size=case.work.batch_size, shuffle=False, micro_batch_tokens=tokens, **images),
-        sharding=ShardingConfig(activation_checkpointing="full" if case.recompute else "none", compile=compile),
+        sharding=ShardingConfig(
+            activation_checkpointing="full" if case.recompute else "none", compile=compile, fp8=fp8
+        ),
         peft_config=_lora(case),
         callbacks=[clock],
         **extra,
@@ -94,6 +96,7 @@ def compiled(case, tokens):
 
 
 def peer_arguments_and_model(case, micro_batch, config_class, /, **own):
+    devices.start()  # for our allocator settings
     work = case.work
     images = work.name == "images"
     args = config_class(
@@ -107,11 +110,11 @@ def peer_arguments_and_model(case, micro_batch, config_class, /, **own):
         dataloader_num_workers=2 if images and case.gpu else 0,
     )
     auto = transformers.AutoModelForImageTextToText if images else transformers.AutoModelForCausalLM
-    native = DistributedConfig(fsdp_size=dist.get_world_size(), fsdp_mixed_precision=case.gpu)
+    native = DistributedConfig(fsdp_size=dist.get_world_size(), fsdp_mixed_precision=case.bf16)
     flash = case.gpu and is_flash_attn_2_available()
     model = auto.from_pretrained(
         work.model,
-        dtype=torch.bfloat16 if case.gpu and case.lora else torch.float32,
+        dtype=torch.bfloat16 if case.bf16 and case.lora else torch.float32,
         attn_implementation="flash_attention_2" if flash else "sdpa",
         distributed_config=native,
     )
@@ -137,7 +140,7 @@ def _peer(case, micro_batch, padding_free, config_class, trainer_class, /, **own
             transformers.DataCollatorWithFlattening(),
             transformers.DataCollatorForSeq2Seq(processor),
         )
-        collator = None if trainer_class is trl.SFTTrainer else flat if padding_free else padded
+        collator = None if trainer_class is not transformers.Trainer else flat if padding_free else padded
     trainer = trainer_class(
         model=model,
         args=args,
@@ -156,5 +159,7 @@ def stock(case, micro_batch, padding_free):
 
 
 def sft(case, micro_batch, padding_free):
+    import trl  # one_gpu.py runs without it
+
     own = {"padding_free": padding_free, "max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}}
     return _peer(case, micro_batch, padding_free, trl.SFTConfig, trl.SFTTrainer, **own)

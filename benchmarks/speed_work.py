@@ -1,8 +1,7 @@
 """What `speed.py` trains on. The first step of a workload is not timed."""
 
 import json
-import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import image_work
@@ -10,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NAMES = ("gsm8k", "chats", "long-prompts", "images")
+LONGEST_CHAT = 1024
 WORDS = "the a of river light stone early market seven quiet under green window paper runs holds".split()  # noqa: SIM905
 
 
@@ -22,45 +21,37 @@ class Work:
     batch_size: int
 
 
-def random_model(architecture, folder):
-    """A model of a real size with random weights, and the small model's tokenizer."""
+def random_model(architecture, tokenizer, folder):
     torch.manual_seed(0)
     config = AutoConfig.from_pretrained(architecture)
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    AutoTokenizer.from_pretrained(SMALL_MODEL).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
     return str(folder)
 
 
-def _chat(*turns):
+def chat(*turns):
     roles = ("user", "assistant")
     return {"messages": [{"role": roles[index % 2], "content": text} for index, text in enumerate(turns)]}
 
 
-def make(name, model, folder, batch_size, steps, gsm8k):
-    count, draw = batch_size * (steps + 1), random.Random(0)
-
-    def words(length):  # one token each
-        return " ".join(draw.choices(WORDS, k=length))
-
+def make(name, model, folder, batch_size, steps, file):
+    count = batch_size * (steps + 1)
     if name == "images":
         model, file = image_work.write(Path(folder, name), rows=count)
         return Work(name, str(model), [json.loads(line) for line in file.open()], batch_size)
     if name == "gsm8k":
-        problems = [json.loads(line) for line in Path(gsm8k).read_text().splitlines()[:count]]
-        rows = [_chat(problem["question"], problem["answer"]) for problem in problems]
-    elif name == "chats":  # 90 to 1,000 tokens, evenly on a log scale, in two exchanges
-        lengths = [round(90 * (1000 / 90) ** draw.random()) - 41 for _ in range(count)]
-        rows = [_chat(*(words(length * share // 6) for share in (1, 2, 1, 2))) for length in lengths]
+        problems = map(json.loads, Path(file).read_text().splitlines())
+        rows = [chat(problem["question"], problem["answer"]) for problem in problems]
     else:
-        rows = [_chat(words(draw.randint(300, 700)), words(draw.randint(2, 12))) for _ in range(count)]
-    return Work(name, model, rows[-batch_size:] + rows[:-batch_size], batch_size)
-
-
-def with_short_warm_up(work):
-    """The same timed steps after one of very short rows: quicker, but they then pay for the heap's growth."""
-    if work.name == "images":
-        return work
-    return replace(work, rows=[_chat("hi", "hello")] * work.batch_size + work.rows[work.batch_size :])
+        tokenizer = AutoTokenizer.from_pretrained(model)
+        rows = [
+            {"messages": row["messages"]}
+            for row in json.loads(Path(file).read_text())
+            if len(tokenizer.apply_chat_template(row["messages"])["input_ids"]) <= LONGEST_CHAT
+        ]
+    if len(rows) < count:
+        raise ValueError(f"{file} has {len(rows)} usable rows, and these steps take {count}.")
+    return Work(name, model, rows[:count], batch_size)
 
 
 def tokenised(work):
