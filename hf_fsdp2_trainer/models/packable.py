@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from .mixers import is_mixer
 from .names import unwrap
 from .parts import part_of_module
 
@@ -41,6 +42,8 @@ def why_not_packable(model: nn.Module) -> str | None:
     for module in language:
         if (getattr(type(module).forward, "__module__", None) or "").partition(".")[0] not in _KNOWN_CODE:
             return f"its {type(module).__name__} is not from transformers, and may mix the tokens of two examples"
+        if is_mixer(module) and "forward" in vars(module):
+            return f"the forward of its {type(module).__name__} has been replaced"
     if not all(getattr(each, "is_causal", True) for each in (config, *language)):
         return "its attention is not causal"
     configs = [module.config for module in language if hasattr(module, "is_causal") and hasattr(module, "config")]

@@ -1,12 +1,12 @@
 """Attention that stays inside each example of a packed row."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial, wraps
 from itertools import accumulate
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ from ..models.packable import why_not_packable
 from ..parallel.blocks import Forward, wrap_forward
 from ..parallel.context import ALONE, ContextGroup
 from ..runtime.errors import UserError
+from .delta_net import CPU_CHUNK, GPU_CHUNK, ChunkPlaces, delta_net, has_packed_form
 from .example_groups import ExampleGroups, take_tokens
 from .image_attention import attend_within_images
 from .sinks import FlashWithSinks
@@ -44,7 +45,7 @@ _row = SimpleNamespace(
     kept=None,
     spread=None,
     context=ALONE,
-    groups=None,
+    places=None,
     batch=False,
     images=(),
 )
@@ -104,9 +105,10 @@ def packed_attention(
     """
     plain: Any = unwrap(model)
     config = plain.config.get_text_config()
-    if not hasattr(plain, "hf_fsdp2_has_mixers"):
-        _prepare(plain, config)
-    _row.groups = ExampleGroups.of(lengths, prefixes, device) if plain.hf_fsdp2_has_mixers else None
+    if not hasattr(plain, "hf_fsdp2_places"):
+        plain.hf_fsdp2_places = _prepare_mixers(plain, device, flash)
+        _note_masks(plain, config)
+    _row.places = plain.hf_fsdp2_places and plain.hf_fsdp2_places(lengths, prefixes, device)
     _row.examples = _row.chunks = _spans(lengths, device)
     if size := getattr(config, "attention_chunk_size", None):
         _row.chunks = _spans([min(size, each - start) for each in lengths for start in range(0, each, size)], device)
@@ -125,7 +127,7 @@ def packed_attention(
             yield
     finally:
         config._attn_implementation = {"": own}
-        _row.groups = None
+        _row.places = None
 
 
 def _spans(lengths: Sequence[int], device: torch.device) -> _Spans:
@@ -133,13 +135,23 @@ def _spans(lengths: Sequence[int], device: torch.device) -> _Spans:
     return _Spans(bounds, bounds.to(device, non_blocking=True))
 
 
-def _prepare(plain: Any, config: Any) -> None:
-    """Once for a model. Outside `packed_attention`, it then runs as it did before."""
-    mixers = mixers_of(plain)
+def _prepare_mixers(plain: Any, device: torch.device, flash: bool) -> Callable[..., Any] | None:
+    """Returns what lays out a row for them. Outside `packed_attention`, they run as they did before."""
+    if not (mixers := mixers_of(plain)):
+        return None
     wrap_forward(mixers, lambda forward, _: _on_examples(forward))
-    plain.hf_fsdp2_has_mixers = bool(mixers)
-    # Some layers leave their window or their chunks to the mask. Noted here, since a compiled block that looked
-    # them up by its index would need a graph of its own.
+    if all(has_packed_form(mixer, device) for mixer in mixers):
+        return partial(
+            ChunkPlaces.of, kernel=cast(int, mixers[0].conv_kernel_size), chunk=GPU_CHUNK if flash else CPU_CHUNK
+        )
+    return ExampleGroups.of
+
+
+def _note_masks(plain: Any, config: Any) -> None:
+    """Some layers leave their window or their chunks to the mask.
+
+    It is noted on each, since a compiled block that looked it up by its index would need a graph of its own.
+    """
     window = config.sliding_window if hasattr(type(config), "sliding_window") else None
     kinds = getattr(config, "layer_types", None)
     for module in plain.modules():
@@ -153,11 +165,13 @@ def _prepare(plain: Any, config: Any) -> None:
 def _on_examples(forward: Forward) -> Forward:
     @wraps(forward)
     def on_examples(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if _row.groups is None or _row.batch:
+        if _row.places is None or _row.batch:
             return forward(self, *args, **kwargs)
+        if isinstance(_row.places, ChunkPlaces):
+            return delta_net(self, args[0] if args else kwargs["hidden_states"], _row.places)
         _row.batch = True
         try:
-            return _row.groups.run(partial(forward, self), args, kwargs)
+            return _row.places.run(partial(forward, self), args, kwargs)
         finally:
             _row.batch = False
 
