@@ -9,11 +9,16 @@ import transformers
 from transformers import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from tests import tiny
+from tests import tiny, tiny_vision
 
 # Published with a vision tower, and not in transformers' list of causal models.
 WITH_TOWERS = ("idefics3", "mistral3", "qwen2_5_vl", "qwen2_vl", "qwen3_vl", "qwen3_vl_moe", "smolvlm")
 ALL = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *WITH_TOWERS})
+# They train only with an image processor. By their names in `tiny_vision`.
+_WITH_PROCESSORS = {name: name for name in WITH_TOWERS if "qwen" in name} | {
+    "idefics3": "smolvlm",
+    "smolvlm": "smolvlm2",
+}
 # Their stock `forward` takes no row of token ids.
 NOT_FOR_TEXT = ("gemma4_assistant", "gemma4_unified_assistant", "musicgen", "musicgen_melody")
 VOCABULARY, MOST_WEIGHTS = 272, 5_000_000
@@ -74,12 +79,15 @@ _OWN = {
     "dots1": _MIXED | {"n_shared_experts": 1},
     "dots3_note_text": {f"swa_{key}": value for key, value in _LATENT.items()},
     "gemma3n_text": _SHARED_KEYS | {"intermediate_size": 48, "activation_sparsity_pattern": [0.95, 0.0] * 2},
-    "gemma4_text": _SHARED_KEYS | {"global_head_dim": 16, "enable_moe_block": True},
+    "gemma4_text": _SHARED_KEYS | {"global_head_dim": 16, "enable_moe_block": True, "top_k_experts": 3},
     "gemma4_unified_text": _SHARED_KEYS | {"global_head_dim": 16},
     "gemma4": {"vision_config": {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "head_dim": 8}},
+    "gemma4_assistant": {"text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}},
+    "gemma4_unified": {"vision_config": {"mm_embed_dim": 32, "output_proj_dims": 32, "patch_size": 2}},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": {"layer_types": [_LINEAR, _FULL], "position_embedding_type": "rope"},
     "hrm_text": {"num_layers_per_stack": None},
+    "inkling2_loop_text": {"loop_layer_index_start": 0, "loop_layer_index_end": 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {
         "head_dim": 16,
@@ -158,10 +166,14 @@ def tiny_model(name, **changes):
 
 def save(folder, name, **changes):
     """One that is `NOT_FOR_TEXT` must be refused by its type alone."""
+    if name in _WITH_PROCESSORS:
+        return tiny_vision.save_vision_model(folder, _WITH_PROCESSORS[name])
     if name in NOT_FOR_TEXT:
         folder.mkdir(parents=True)
-        (folder / "config.json").write_text(json.dumps({"model_type": name}))
+        (folder / "config.json").write_text(json.dumps({"model_type": name} | _OWN.get(name, {})))
     else:
-        tiny_model(name, **changes).save_pretrained(folder)
+        (model := tiny_model(name, **changes)).save_pretrained(folder)
+        if type(model.config) is not CONFIG_MAPPING[name]:  # it keeps only its text config, which no auto class takes
+            tiny_config(name, **changes).save_pretrained(folder)
     tiny.byte_tokenizer().save_pretrained(folder)
     return folder

@@ -1,5 +1,6 @@
 """One step of each architecture on two ranks, against the stock model on one example at a time."""
 
+import faulthandler
 import gc
 import json
 import os
@@ -54,6 +55,7 @@ def our_step(folder, *, args=(), **sharding):
         str(folder),
         TrainingArguments(str(folder / "out"), **settings),
         train_dataset=ROWS,
+        processing_class=None if any(folder.glob("*processor_config.json")) else tiny.byte_tokenizer(),
         data=DataConfig(batch_size=len(ROWS), shuffle=False, micro_batch_tokens=256, max_length=128),
         sharding=ShardingConfig(**sharding),
         callbacks=[kept],
@@ -94,11 +96,12 @@ def sweep(names, root):
     outcomes, expected = {}, {}
     for name in names:
         try:
-            architectures.save(root / name, name)
+            folder = architectures.save(root / name, name)
+            expected[name] = None if name in architectures.NOT_FOR_TEXT else stock_step(folder)
         except ImportError as error:
             outcomes[name] = Outcome("not built", " ".join(str(error).split()).partition(" but ")[0])
-            continue
-        expected[name] = None if name in architectures.NOT_FOR_TEXT else stock_step(root / name)
+        except Exception:
+            outcomes[name] = Outcome("crashed", f"in the tiny stock model: {traceback.format_exc()}")
     while waiting := [name for name in names if name not in outcomes]:
         ranks = Ranks(2, lambda waiting=waiting: _on_a_rank(root, waiting, expected))
         codes = ranks.exit_codes(timeout=60 + 20 * len(waiting))
@@ -113,6 +116,7 @@ def sweep(names, root):
 
 
 def _on_a_rank(root, names, expected):
+    faulthandler.enable(2)
     for name in names:
         try:
             outcome = compare(root / name, expected[name])

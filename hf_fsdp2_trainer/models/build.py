@@ -61,7 +61,7 @@ def _read_config(source: Source) -> Any:
         if path.name != BASE_CONFIG:
             return config
         return type(config).from_dict(config_values(path.read_bytes()), name_or_path=config.name_or_path)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, StrictDataclassError) as error:
         if "trust_remote_code" in str(error):
             raise UserError(
                 f"{source.name} brings Python code of its own. Read it, then set model.trust_remote_code=true."
@@ -130,6 +130,11 @@ def build_empty(config: Any, dtype: torch.dtype, source: Source | None, *, causa
 
 
 def _causal_class(config: Any) -> Any:
+    if config.model_type.endswith("_assistant"):
+        raise UserError(
+            f"model.name: a {config.model_type} model drafts tokens from another model's states, and takes no text.\n"
+            "Name the model that it drafts for."
+        )
     if has_tower(config) and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")

@@ -10,6 +10,9 @@ from ..models.names import own_weight, unwrap
 from ..models.parts import parts_of
 from ..parallel.sharded_model import ShardedModel
 
+_WITHOUT_ATTENTION = ("linear_attention", "conv", "mlp", "moe")
+"""Kinds of block whose work grows only as the tokens do."""
+
 
 def costs_of(sharded: ShardedModel) -> Costs:
     model, blocks = sharded.model, sharded.language_blocks
@@ -25,10 +28,12 @@ def costs_of(sharded: ShardedModel) -> Costs:
         getattr(text, "sliding_window", None) or 0,
         getattr(text, "layer_types", None) or ["sliding_attention"],
     )
+    attending = [kind for kind in kinds if kind not in _WITHOUT_ATTENTION]
+    width = getattr(text, "hidden_size", 0)  # a model made of several transformers has none
     return Costs(
-        per_token_pair=len(blocks) * text.hidden_size / body,
+        per_token_pair=len(blocks) * len(attending) / len(kinds) * width / body,
         window=window,
-        windowed_share=kinds.count("sliding_attention") / len(kinds) if window else 0.0,
+        windowed_share=kinds.count("sliding_attention") / len(attending) if window and attending else 0.0,
         per_label=own_weight(head).numel() / body if head is not None else 0.0,
         per_patch=patch_cost(model.config, frozen=not tower_learns),
         # Two for each weight on the way in, two on the way back, and two more for a weight's own gradient.

@@ -20,7 +20,7 @@ _FAMILIES = {
     "idefics3": ("smolvlm", "SmolVLM"),
     "smolvlm": ("smolvlm", "SmolVLM"),
 }
-_TEXT_ONLY = {"gemma4": "Gemma 4", "mistral3": "Mistral 3", "llama4": "Llama 4"}
+_TEXT_ONLY = {"gemma4": "Gemma 4", "gemma4_unified": "Gemma 4", "mistral3": "Mistral 3", "llama4": "Llama 4"}
 """Published with a vision tower. The packed path trains their language model, on text."""
 
 
@@ -45,7 +45,7 @@ def _known_family(config: Any) -> Family | None:
     if (family := family_of(config)) is None and has_tower(config) and not is_text_only(config):
         raise UserError(
             f"model.name is a vision model of the type {config.model_type!r}, and recipes know how to give "
-            f"images only to {IMAGE_FAMILIES}, and text to {', '.join(_TEXT_ONLY.values())}.\n"
+            f"images only to {IMAGE_FAMILIES}, and text to {', '.join(dict.fromkeys(_TEXT_ONLY.values()))}.\n"
             "Train it from Python, with your own dataset and collator."
         )
     return family
