@@ -60,7 +60,12 @@ def our_step(folder, *, args=(), **sharding):
         sharding=ShardingConfig(**sharding),
         callbacks=[kept],
     )
-    return trainer.train().training_loss, kept.gradients, why_not_packable(trainer.model)
+    passes = []  # a call with labels is the head's probe
+    trainer.model.register_forward_pre_hook(lambda *call: passes.append("labels" not in call[2]), with_kwargs=True)
+    loss, why = trainer.train().training_loss, why_not_packable(trainer.model)
+    data_ranks = dist.get_world_size() // sharding.get("context_parallel", 1) // sharding.get("tensor_parallel", 1)
+    assert why or 0 < sum(passes) * data_ranks < len(ROWS), f"it is called packed, and took {sum(passes)} passes"
+    return loss, kept.gradients, why
 
 
 def gradient_error(ours, theirs):
