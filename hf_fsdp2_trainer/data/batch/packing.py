@@ -1,11 +1,15 @@
 """Dealing one step's examples into micro-batches of equal cost."""
 
 import heapq
+from bisect import bisect_right
 from collections.abc import Sequence
-from math import ceil
+from math import ceil, inf
 
 Round = list[list[int]]
 """One micro-batch for each rank, as positions in the step. Ranks wait for each other after every round."""
+_Bin = tuple[float, int, int, int]
+"""Two values that rank a micro-batch, its place, and its tokens."""
+_NO_BIN: _Bin = (inf, 0, 0, 0)
 
 
 def deal(lengths: Sequence[int], costs: Sequence[float], ranks: int, budget: int | None) -> list[Round]:
@@ -37,33 +41,77 @@ def _pack(order: list[int], lengths: Sequence[int], costs: Sequence[float], rank
     return _spread(order, lengths, costs, ceil(len(tight) / ranks) * ranks, budget) or tight
 
 
+class _OpenBins:
+    """Finds the first in rank of the bins that have room for an example, in logarithmic time.
+
+    A bin is filed under the longest of `lengths` that it has room for. A tree over those holds the first bin of
+    each run of them.
+    """
+
+    def __init__(self, lengths: Sequence[int], budget: int, count: int) -> None:
+        self._lengths, self._budget = sorted(set(lengths)), budget
+        self._leaves = 1 << len(self._lengths).bit_length()
+        self._heaps: list[list[_Bin]] = [[] for _ in range(self._leaves)]
+        self._tree = [_NO_BIN] * (2 * self._leaves)
+        self._heaps[-1] = [(0, 0, place, 0) for place in range(count)]
+        self._renew(self._leaves - 1)
+
+    def take(self, length: int) -> _Bin | None:
+        first = self._tree[1]
+        if first[-1] + length > self._budget:
+            node = self._leaves + bisect_right(self._lengths, length)
+            first = self._tree[node]
+            while node > 1:
+                if not node % 2:
+                    first = min(first, self._tree[node + 1])
+                node //= 2
+        if first is _NO_BIN:
+            return None
+        heapq.heappop(self._heaps[leaf := self._leaf_of(first)])
+        self._renew(leaf)
+        return first
+
+    def put(self, bin_: _Bin) -> None:
+        heapq.heappush(self._heaps[leaf := self._leaf_of(bin_)], bin_)
+        self._renew(leaf)
+
+    def _leaf_of(self, bin_: _Bin) -> int:
+        fitting = bisect_right(self._lengths, self._budget - bin_[-1])
+        return self._leaves - 1 if fitting == len(self._lengths) else fitting
+
+    def _renew(self, leaf: int) -> None:
+        tree, node = self._tree, self._leaves + leaf
+        first = self._heaps[leaf][0] if self._heaps[leaf] else _NO_BIN
+        while node and tree[node] is not first:
+            tree[node] = first
+            if (sibling := tree[node ^ 1]) < first:
+                first = sibling
+            node //= 2
+
+
 def _spread(
     order: list[int], lengths: Sequence[int], costs: Sequence[float], count: int, budget: int
 ) -> list[list[int]] | None:
     """Each example, dearest first, goes to the cheapest micro-batch with room for it."""
     bins: list[list[int]] = [[] for _ in range(count)]
-    heap = [(0.0, 0, place) for place in range(count)]
+    open_bins = _OpenBins(lengths, budget, count)
     for index in order:
-        full = []
-        while heap and heap[0][1] + lengths[index] > budget:
-            full.append(heapq.heappop(heap))
-        if not heap:
+        if (found := open_bins.take(lengths[index])) is None:
             return None
-        cost, tokens, place = heapq.heappop(heap)
+        cost, _, place, tokens = found
         bins[place].append(index)
-        for entry in (*full, (cost + costs[index], tokens + lengths[index], place)):
-            heapq.heappush(heap, entry)
+        open_bins.put((cost + costs[index], tokens + lengths[index], place, tokens + lengths[index]))
     return bins
 
 
 def _first_fit(lengths: Sequence[int], budget: int) -> list[list[int]]:
-    bins: list[list[int]] = []
-    room: list[int] = []
+    """Each example, longest first, goes to the first micro-batch with room for it."""
+    bins: list[list[int]] = [[] for _ in lengths]
+    open_bins = _OpenBins(lengths, budget, len(bins))
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        place = next((place for place, free in enumerate(room) if free >= lengths[index]), len(bins))
-        if place == len(bins):
-            bins.append([])
-            room.append(budget)
+        found = open_bins.take(lengths[index])
+        assert found is not None
+        _, _, place, tokens = found
         bins[place].append(index)
-        room[place] -= lengths[index]
-    return bins
+        open_bins.put((0, 0, place, tokens + lengths[index]))
+    return [members for members in bins if members]

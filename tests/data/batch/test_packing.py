@@ -38,3 +38,36 @@ def test_an_epoch_uses_each_example_once(count, batch_size, seed, epoch):
 def test_the_order_is_fixed_for_good():
     # A checkpoint stores only a position in this order.
     assert Schedule(8, 8, 42).examples_of(1, 0).tolist() == np.random.RandomState([42, 1]).permutation(8).tolist()
+
+
+def plainly_dealt(lengths, costs, ranks, budget):
+    """The rule that the first release dealt by, with a search of all micro-batches for each example."""
+
+    def fill(order, count, key):
+        bins = [[] for _ in range(count)]
+        for index in order:
+            roomy = [each for each in bins if sum(lengths[at] for at in each) + lengths[index] <= budget]
+            if not roomy:
+                return None
+            min(roomy, key=key).append(index)
+        return bins
+
+    def spread(count):
+        order = sorted(range(len(lengths)), key=lambda index: -costs[index])
+        return fill(order, count * ranks, lambda each: (sum(costs[at] for at in each), sum(lengths[at] for at in each)))
+
+    longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    tight = list(filter(None, fill(longest_first, len(lengths), lambda _: 0)))
+    bins = spread(-(-sum(lengths) // (budget * ranks))) or spread(-(-len(tight) // ranks)) or tight
+    return sorted(sorted(each) for each in bins if each)
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 100), st.integers(0, 60)), min_size=1, max_size=60),
+    st.integers(1, 5),
+    st.integers(100, 200),
+)
+def test_the_micro_batches_are_those_of_the_plain_rule(examples, ranks, budget):
+    lengths, costs = [length for length, _ in examples], [length + more for length, more in examples]
+    dealt = sorted(members for round_ in deal(lengths, costs, ranks, budget) for members in round_ if members)
+    assert dealt == plainly_dealt(lengths, costs, ranks, budget)
