@@ -9,6 +9,7 @@ from typing import Any
 from ..runtime import ranks
 from ..runtime.errors import UserError
 from ..weights.stored import Stored, checksum, joined, open_safetensors
+from .shard_index import INDEX, indexed_tensors
 
 FORMAT_VERSION = 1
 MANIFEST, RUN, STATE, TRAINER_STATE = "manifest.json", "run.json", "state.json", "trainer_state.json"
@@ -115,7 +116,9 @@ class Checkpoint:
 
     @cached_property
     def _tensors(self) -> dict[str, Stored]:
-        pieces = defaultdict(list)
+        if INDEX in self.files:
+            return indexed_tensors(self.folder)
+        pieces = defaultdict(list)  # an earlier release wrote no index
         for name in self.files:
             if name.endswith(".safetensors"):
                 tensors, metadata = open_safetensors(self.folder / name)

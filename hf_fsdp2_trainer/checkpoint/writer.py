@@ -27,6 +27,7 @@ from ..runtime.region import Region, local
 from ..weights.model_files import Files, to_json
 from ..weights.stored import Stored, corner, flush_folder, held, write_file, write_safetensors
 from .format import FORMAT_VERSION, MANIFEST, OFFSETS, SHARDING_INFO
+from .shard_index import INDEX, Group, groups_of, merged, shard_name
 
 
 class Piece:
@@ -37,39 +38,39 @@ class Piece:
 
 
 def own_pieces(tensors: Mapping[str, torch.Tensor]) -> dict[str, Piece]:
-    """This rank's share. Replicas take turns."""
+    """This rank's share. Replicas take turns, but for scalars, which a resume would then seek in every file."""
     pieces = enumerate((name, Piece(tensors[name])) for name in sorted(tensors))
-    return {name: piece for turn, (name, piece) in pieces if turn % piece.region.replicas == piece.region.replica}
+    return {
+        name: piece
+        for turn, (name, piece) in pieces
+        if (turn % piece.region.replicas if piece.shape else 0) == piece.region.replica
+    }
 
 
-def _write_shards(folder: Path, pieces: Mapping[str, Piece]) -> tuple[dict[str, Any], dict[tuple[str, int], int]]:
-    """The manifest's entries, and how many elements were written for each tensor's name and size.
+def _write_shards(folder: Path, pieces: Mapping[str, Piece]) -> tuple[dict[str, Any], list[Group]]:
+    """The manifest's entries, and the index's.
 
     A file holds one box of each tensor, so a rank whose region is several boxes writes several files.
     """
-    tensors: dict[int, dict[str, Stored]] = defaultdict(dict, {0: {}})
-    places: dict[int, dict[str, Any]] = defaultdict(dict)
+    tensors: dict[str, dict[str, Stored]] = defaultdict(dict, {shard_name(ranks.rank(), 0): {}})
+    places: dict[str, dict[str, Any]] = defaultdict(dict)
     for name, piece in pieces.items():
         for number, (whole, own) in enumerate(piece.region.boxes()):
-            tensors[number][name] = held(piece.values[own if piece.shape else 0])
-            places[number][name] = {OFFSETS: corner(whole) if piece.shape else ()}
-    entries = {}
-    for number, boxes in tensors.items():
-        name = f"shard-{ranks.rank():05}{f'-{number}' if number else ''}.safetensors"
-        entries[name] = write_safetensors(folder / name, boxes, {SHARDING_INFO: json.dumps(places[number])})
-    return entries, {(name, piece.shape.numel()): piece.values.numel() for name, piece in pieces.items()}
+            file = shard_name(ranks.rank(), number)
+            tensors[file][name] = held(piece.values[own if piece.shape else 0])
+            places[file][name] = {OFFSETS: corner(whole) if piece.shape else ()}
+    entries = {
+        file: write_safetensors(folder / file, boxes, {SHARDING_INFO: json.dumps(places[file])})
+        for file, boxes in tensors.items()
+    }
+    held_here = {name: (tuple(piece.shape), piece.values.dtype, piece.region) for name, piece in pieces.items()}
+    return entries, groups_of(held_here, ranks.rank())
 
 
 def _write_rest(folder: Path, shards: list[Any], files: Files) -> None:
     """The small files and the manifest, once each element is known to be in one shard."""
-    entries: dict[str, Any] = {}
-    written: Counter[tuple[str, int]] = Counter()
-    for theirs, counts in shards:
-        entries |= theirs
-        written.update(counts)
-    for (name, whole), count in written.items():
-        if count != whole:
-            raise Failure(f"the ranks disagree on {name}: they hold {count} of its {whole} elements")
+    entries = {file: entry for theirs, _ in shards for file, entry in theirs.items()}
+    files = files | {INDEX: merged([group for _, groups in shards for group in groups])}
     entries |= {name: write_file(folder / name, [text]) for name, text in files.items()}
     write_file(folder / MANIFEST, [to_json({"format_version": FORMAT_VERSION, "files": entries})])
     for parent in {(folder / name).parent for name in entries}:

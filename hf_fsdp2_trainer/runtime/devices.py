@@ -19,6 +19,9 @@ from .launch import usable_cores
 
 _BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "xpu": "cpu:gloo,xpu:xccl"}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MANY_RANKS = 64
+"""From so many on, gloo connects two ranks when they first talk, and not all pairs at the start. Fewer ranks keep
+all their sockets, which tell at once when another rank dies."""
 
 
 def device_type() -> str:
@@ -71,7 +74,9 @@ def _join(backend: str, timeout: timedelta) -> None:
 
 
 def _allow_sockets(world_size: int) -> None:
-    """Each gloo group has a socket to every rank. The usual limit of 1,024 open files ends near 256 ranks."""
+    """Rank 0 has sockets to every rank, so the usual limit of 1,024 open files ends near 256 ranks."""
+    if world_size >= _MANY_RANKS:
+        os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 1024 + 8 * world_size
     if 0 <= soft < wanted:  # below 0 is no limit
@@ -156,6 +161,11 @@ def peak_memory(device: torch.device) -> tuple[int, int | None]:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit, None
     module = torch.get_device_module(device.type)
     return module.max_memory_allocated(device), module.max_memory_reserved(device)
+
+
+def free_memory(device: torch.device) -> tuple[int, int]:
+    """A GPU's free and total bytes, as its driver counts them."""
+    return torch.get_device_module(device.type).mem_get_info(device)
 
 
 def release_memory() -> None:

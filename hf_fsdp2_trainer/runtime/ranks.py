@@ -62,6 +62,16 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def _broadcast(value: T, sender: int) -> T:
+    """A gather would give each rank room for the largest value once for every rank."""
+    if is_alone():
+        return value
+    values = [value]
+    with waiting():
+        dist.broadcast_object_list(values, src=sender, group=host_group())
+    return values[0]
+
+
 def scatter(values: list[T]) -> T:
     """This rank's entry in rank 0's list."""
     if is_alone():
@@ -114,17 +124,22 @@ def together(work: Callable[[], T]) -> T:
     try:
         result = work()
     except Exception as error:
-        gather(_portable(error))
+        _first_error(_portable(error))
         raise
-    for theirs in gather(None):
-        if theirs is not None:
-            raise theirs
+    if (theirs := _first_error(None)) is not None:
+        raise theirs
     return result
+
+
+def _first_error(own: Exception | None) -> Exception | None:
+    """That of the lowest rank which has one. If none has, only one number travels."""
+    (from_the_end,) = largest([0 if own is None else world_size() - rank()])
+    return _broadcast(own, world_size() - int(from_the_end)) if from_the_end else None
 
 
 def on_main(work: Callable[[], T]) -> T:
     """Run `work` on rank 0. Every rank gets its result or its error."""
-    return gather(together(lambda: work() if rank() == 0 else cast(T, None)))[0]
+    return _broadcast(together(lambda: work() if rank() == 0 else cast(T, None)), 0)
 
 
 def check_timeout(seconds: float) -> None:

@@ -53,7 +53,7 @@ def test_the_same_runs_still_store_and_compare_the_same(here):
         new, old = Checkpoint(f"new/{name}/checkpoint-4"), Checkpoint(f"{name}/checkpoint-2")
         old.run["model"]["name"] = os.path.abspath("base")
         assert contains(new.run, old.run), json.dumps([new.run, old.run])
-        assert new.files.keys() == old.files.keys()
+        assert new.files.keys() == {*old.files, "shards.json"}
         assert new.state.keys() >= old.state.keys()
         assert new.state["optimizer"] == old.state["optimizer"]
         shapes = [{key: (each.shape, each.dtype) for key, each in one.tensors("").items()} for one in (new, old)]
