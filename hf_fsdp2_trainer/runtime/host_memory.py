@@ -1,8 +1,11 @@
 """How much more host memory this process may take."""
 
+import shutil
 from pathlib import Path
 
 import psutil
+
+SHARED_MEMORY = Path("/dev/shm")
 
 # For each version of cgroups: the controller's name, the file with the limit, and the counts of memory
 # that the kernel can't take back.
@@ -10,6 +13,11 @@ _CGROUPS = (
     ("", "memory.max", ("anon", "shmem")),
     ("memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
 )
+
+
+def free_shared_bytes() -> int:
+    """Docker gives a container 64 MB of it by default. Where there is no such folder, only memory is the limit."""
+    return shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else available_bytes()
 
 
 def available_bytes(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int:

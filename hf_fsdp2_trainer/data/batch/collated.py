@@ -17,6 +17,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSa
 
 from ...runtime import activity, ranks
 from ...runtime.errors import UserError
+from .handover import Handover
 
 
 @dataclass(frozen=True)
@@ -158,7 +159,7 @@ class CollatedLoader(DataLoaderStateMixin):
     def _pass(self) -> Iterator[tuple[Any, Share]]:
         skip, self._skip = self._skip, 0
         if self._streams:
-            batches = iter(self._loader())
+            batches = self._batches()
             for _ in itertools.islice(batches, skip):
                 activity.note()  # a resume reads the stream up to its place, which may take hours
             return _in_step(batches)
@@ -167,7 +168,11 @@ class CollatedLoader(DataLoaderStateMixin):
             torch.default_generator.manual_seed(self._seed + self._epoch)
             indices = list(self.sampler)
         self._order[:] = itertools.islice(BatchSampler(indices, self.total_batch_size, self._drop_last), skip, None)
-        return iter(self._loader())
+        return self._batches()
+
+    def _batches(self) -> Iterator[tuple[Any, Share]]:
+        loader: Any = self._loader()
+        return map(loader.collate_fn.received, loader)
 
     def _loader(self) -> DataLoader:
         if self.fill not in self._loaders:
@@ -177,10 +182,10 @@ class CollatedLoader(DataLoaderStateMixin):
             )
             if self._streams:
                 source = {"dataset": self.dataset, "batch_size": self.total_batch_size, "drop_last": self._drop_last}
-                source["collate_fn"] = take
             else:
-                source = {"dataset": take, "batch_size": None, "sampler": self._order, "collate_fn": tuple}
-            self._loaders[self.fill] = DataLoader(**source, **self._options)
+                source = {"dataset": take, "batch_size": None, "sampler": self._order}
+            handover = Handover(take if self._streams else None, self._options)
+            self._loaders[self.fill] = DataLoader(**source, collate_fn=handover, **self._options)
         return self._loaders[self.fill]
 
 

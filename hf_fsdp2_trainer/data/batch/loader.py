@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from ..cache.store import StoredExamples
 from ..types import IGNORE, BadRow, Example, MediaCodec
+from .handover import Handover
 from .packing import Round, busy_and_elapsed, deal
 from .prefixes import SharedPrefixes, share_prefixes
 from .schedule import Schedule
@@ -188,8 +189,8 @@ class Steps:
         return self.codec.collate(decoded, packed=True) if self.codec and decoded else None
 
     def busy_share(self, sample: int = 50) -> float:
-        """The share of the time that the mean rank has work, over the first steps."""
-        steps = range(min(len(self.schedule), sample))
+        """The share of the time that the mean rank has work, over the first steps. Large steps vary less."""
+        steps = range(min(len(self.schedule), sample, 1 + 50_000 // self.schedule.batch_size))
         times = [busy_and_elapsed(*self._deal(self.schedule.examples_of(0, step))) for step in steps]
         return sum(busy for busy, _ in times) / sum(elapsed for _, elapsed in times)
 
@@ -201,12 +202,14 @@ class StepLoader:
         self.steps, self.dataset = steps, steps.examples
         self._keys: list[tuple[int, int]] = []
         self._epoch = self._skip = 0
+        self._handover = Handover(options.pop("collate_fn", None), options)
         # With a generator of its own, starting an epoch draws nothing from the model's random numbers.
         self._loader: DataLoader[Step] = DataLoader(
             steps,  # type: ignore[arg-type]
             batch_size=None,
             sampler=self._keys,
             generator=torch.Generator(),
+            collate_fn=self._handover,
             **options,
         )
 
@@ -224,4 +227,4 @@ class StepLoader:
     def __iter__(self) -> Iterator[Step]:
         self._keys[:] = [(self._epoch, step) for step in range(self._skip, len(self))]
         self._skip = 0
-        return iter(self._loader)
+        return map(self._handover.received, self._loader)
