@@ -17,7 +17,8 @@ PRIVATE = {
         _get_collator_with_removed_columns _get_dataloader _get_grad_norm _get_num_items_in_batch _get_output_dir
         _globalstep_last_logged _init_training_state _load_best_model _load_from_checkpoint
         _load_optimizer_and_scheduler _load_rng_state _loss_shifts_labels _maybe_log_save_evaluate
-        _move_model_to_device _prepare_for_training _push_from_checkpoint _remove_unused_columns _run_epoch
+        _move_model_to_device _prepare_for_training _prepare_input _prepare_inputs
+        _push_from_checkpoint _remove_unused_columns _run_epoch
         _save_checkpoint _total_loss_scalar _tr_loss _track_num_input_tokens _validate_args
     """,
     "transformers.PreTrainedModel": "_from_config _no_split_modules",

@@ -198,17 +198,19 @@ class Checkpointer:
         with self.watchdog.watching(where, model, unwrap(model)):  # PEFT's `generate` goes straight to the inner one
             yield self._resumed.state if position and self._resumed else None
 
-    def agree(self, control: TrainerControl, model: Any, optimizer: torch.optim.Optimizer, skipped: int) -> None:
+    def agree(
+        self, control: TrainerControl, model: Any, optimizer: torch.optim.Optimizer, skipped: int, doubt: bool
+    ) -> bool:
         """After each step and epoch: what any rank wants, all do. One collective, on the host.
 
-        The latest `skipped` steps made no update.
+        The latest `skipped` steps made no update. The feed's `doubt` goes along: returns whether any rank has it.
         """
         assert self._writer is not None
         saves = self._args.save_strategy != "no"
         late = saves and self._minutes is not None and time.monotonic() - self._saved_at >= 60 * self._minutes
         wishes = [getattr(control, name) for name in _DECISIONS]
-        news = [self._stop.signal, late, self._writer.failed, self.folder.lost]
-        number, by_clock, failed, lost, *decisions = ranks.largest([*news, *wishes])
+        news = [self._stop.signal, late, self._writer.failed, self.folder.lost, doubt]
+        number, by_clock, failed, lost, doubted, *decisions = ranks.largest([*news, *wishes])
         activity.note()
         if lost:
             self.guard()
@@ -221,6 +223,7 @@ class Checkpointer:
         self._signal, self._skipped = self._signal or int(number), skipped
         ends_badly = skipped and control.should_training_stop and self._saved_step != self.progress.step
         control.should_save = self.save_is_due = bool(control.should_save or by_clock or self._signal or ends_badly)
+        return bool(doubted)
 
     @property
     def stop_is_asked(self) -> bool:

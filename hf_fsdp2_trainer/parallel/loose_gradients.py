@@ -1,9 +1,11 @@
 """The gradients that FSDP alone would get wrong: those of scalars, and of weights that only some ranks use."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
@@ -53,20 +55,32 @@ class LooseGradients:
     def _note(self, name: str, _: torch.Tensor) -> None:
         self._used.add(name)
 
-    def _has_gradient(self, name: str, weight: nn.Parameter) -> bool:
-        # A loss may also reach a weight through `full_tensor()`.
-        return weight.grad is not None and (name in self._used or not weight.ndim or bool(local(weight.grad).any()))
+    def settle(self, device: torch.device) -> torch.Tensor:
+        """After a step's last backward pass. Averages the scalars' gradients, and waits for nothing. Collective.
 
-    def settle(self) -> None:
-        """After a step's last backward pass. What no rank used has no gradient, as in one process. Collective."""
+        Returns how many ranks used each weight, for `drop_unused`.
+        """
         if not self._weights or ranks.world_size() == 1:
-            return
+            return torch.zeros(0, device=device)
         weights = list(self._weights.values())
-        scalars = [0.0 if weight.ndim or weight.grad is None else weight.grad.item() for weight in weights]
-        totals = ranks.total([*(self._has_gradient(*each) for each in self._weights.items()), *scalars])
+        given = {at: weight.grad for at, weight in enumerate(weights) if weight.grad is not None}
+        seen = [at in given and (name in self._used or not given[at].ndim) for at, name in enumerate(self._weights)]
         self._used.clear()
-        for weight, users, total in zip(weights, totals, totals[len(weights) :], strict=False):
-            if not users:
+        both = torch.tensor([seen, [0] * len(seen)], dtype=torch.float32).to(device, non_blocking=True)
+        users, sums = both
+        for at, grad in given.items():
+            if not grad.ndim:
+                sums[at] = grad
+            elif not seen[at]:  # a loss may also reach a weight through `full_tensor()`
+                users[at] = local(grad).any()
+        dist.all_reduce(both)
+        for at, weight in enumerate(weights):
+            if not weight.ndim and weight.requires_grad:
+                weight.grad = (sums[at] / ranks.world_size()).to(weight)
+        return users
+
+    def drop_unused(self, users: Sequence[float]) -> None:
+        """What no rank used has no gradient, as in one process. Until now it was zero, and so no part of the norm."""
+        for weight, count in zip(self._weights.values(), users, strict=False):
+            if not count:
                 weight.grad = None
-            elif not weight.ndim:
-                weight.grad = torch.full_like(weight, total / ranks.world_size())

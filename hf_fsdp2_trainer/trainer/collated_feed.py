@@ -62,6 +62,8 @@ class CollatedFeed(Feed):
         self._shares: dict[int, Share] = {}
         self._evaluated: CollatedLoader | None = None
         self._loss_only = False
+        self._on_host: Any = None
+        """The batch that is being trained on, before it is moved."""
 
     def attach(self, sharded: ShardedModel) -> None:
         self._sharded, self._layout = sharded, sharded.layout
@@ -105,6 +107,13 @@ class CollatedFeed(Feed):
         finally:
             self.share, self._loss_only = None, False
 
+    def train(self, stock: Stock, batch: Any, args: TrainingArguments, done: int, optimizer: Any) -> Tensor:
+        self._on_host = batch
+        try:
+            return stock()
+        finally:
+            self._on_host = None
+
     def loss(self, stock: Stock, inputs: Any, return_outputs: bool, items: Any, setup: LossSetup) -> Any:
         """In chunks, wherever nobody needs the logits."""
         wants_logits = (return_outputs and not self._loss_only) or setup.own or setup.smoothed
@@ -112,8 +121,12 @@ class CollatedFeed(Feed):
         if wants_logits or not (plain_batch and setup.causal) or (head := self._head()) is None:
             return stock()
         inputs = {**inputs, "use_cache": False}
-        labels, shifted = inputs.pop("labels"), inputs.pop("shift_labels", None)
-        positions, targets = labelled(labels) if shifted is None else labelled(shifted, shift=False)
+        # To look for the labels on the device would be to wait for it.
+        given = self._on_host if setup.as_given and self._on_host is not None else inputs
+        shifted = given.get("shift_labels")
+        found = labelled(given["labels"]) if shifted is None else labelled(shifted, shift=False)
+        positions, targets = (each.to(self._layout.device, non_blocking=True) for each in found)
+        inputs = {key: value for key, value in inputs.items() if key not in ("labels", "shift_labels")}
         loss = head.cross_entropy(inputs, positions, targets) / (len(targets) if items is None else items)
         return (loss, {}) if return_outputs else loss
 

@@ -480,7 +480,8 @@ class FSDP2Trainer(transformers.Trainer):
 
     def _maybe_log_save_evaluate(self, loss: Tensor, grad_norm: Any, *args: Any, **kwargs: Any) -> None:
         self.__checkpointer.progress.note(self.state.global_step, grad_norm, kwargs.get("learning_rate"))
-        self.__checkpointer.agree(self.control, self.model, self.__plain_optimizer, self.__meter.skipped_in_a_row)
+        state = self.control, self.model, self.__plain_optimizer, self.__meter.skipped_in_a_row
+        self.__feed.look_ahead(self.control, partial(self.__checkpointer.agree, *state))
         if self.control.should_log and self.state.global_step > self._globalstep_last_logged:
             self.__meter.end_line()
         super()._maybe_log_save_evaluate(loss, grad_norm, *args, **kwargs)
@@ -585,7 +586,9 @@ class FSDP2Trainer(transformers.Trainer):
 
     def __loss_setup(self) -> LossSetup:
         causal = self._loss_shifts_labels and self.model_accepts_loss_kwargs
-        return LossSetup(self.args, self.__has_own_loss(), self.label_smoother is not None, causal)
+        as_given = type(self)._prepare_inputs is transformers.Trainer._prepare_inputs
+        as_given &= type(self)._prepare_input is transformers.Trainer._prepare_input
+        return LossSetup(self.args, self.__has_own_loss(), self.label_smoother is not None, causal, as_given)
 
     def __load_weights(self) -> None:
         self.__sharded.load()

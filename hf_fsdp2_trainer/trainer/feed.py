@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from transformers import TrainerState, TrainingArguments
+from transformers import TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, seed_worker
 
 from ..parallel.sharded_model import ShardedModel
@@ -28,6 +28,8 @@ class LossSetup:
     smoothed: bool
     causal: bool
     """The model predicts each next token, and divides by `num_items_in_batch`."""
+    as_given: bool
+    """Between `training_step` and the loss, a batch is only moved to the device."""
 
 
 class Feed(ABC):
@@ -108,6 +110,10 @@ class Feed(ABC):
 
     def count_tokens(self, stock: Stock, state: TrainerState) -> None:
         stock()
+
+    def look_ahead(self, control: TrainerControl, agree: Callable[[bool], bool]) -> None:
+        """Call `agree`, the step's one collective on the host. It says whether any rank doubts its next batch."""
+        agree(True)
 
     def rows_of_step(self, step: int) -> str:
         """The examples of the step in hand, for a message."""

@@ -19,11 +19,13 @@ MOST_SKIPPED_IN_A_ROW = 5
 def checked_norm(sharded: ShardedModel, meter: Meter, step: int, rows_of: Callable[[int], str]) -> Tensor:
     """If it or the loss is not finite, every rank drops its gradients, so the update does nothing."""
     reshard(sharded.model)
-    sharded.gradients.settle()
+    users = sharded.gradients.settle(sharded.layout.device)
+    norm, loss = gradients.norm_and_loss(sharded.model, sharded.layout, meter.take_step_loss())
+    read = torch.cat([torch.stack([loss, norm]), users]).tolist()  # the step's one wait for the device
+    values = read[:2]
+    sharded.gradients.drop_unused(read[2:])
     if sharded.sharding.precision == "mixed":
         _refuse_bf16_updates(sharded.model)
-    norm, loss = gradients.norm_and_loss(sharded.model, sharded.layout, meter.take_step_loss())
-    values = torch.stack([loss, norm]).tolist()  # the step's one wait for the device
     if all(map(math.isfinite, values)):
         meter.end_step(values[0])
         return norm

@@ -39,5 +39,5 @@ class MeanWatcher(TorchFunctionMode):
 
 def weighted(loss: Tensor, weight: Tensor | float) -> Tensor:
     """`loss * weight`, and 0 at weight 0 even if the loss is a mean of nothing."""
-    weight = torch.as_tensor(weight, device=loss.device)
+    weight = weight if isinstance(weight, Tensor) else torch.full((), weight, device=loss.device)
     return torch.where(weight > 0, loss * weight, 0)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor
-from transformers import TrainerState, TrainingArguments, set_seed
+from transformers import TrainerControl, TrainerState, TrainingArguments, set_seed
 from transformers.trainer_utils import EvalLoopOutput
 
 from ..checkpoint import identity
@@ -52,6 +52,11 @@ class PackedFeed(Feed):
         """The one that is trained on. A script may ask for others, to look at."""
         self._undecodable: dict[str, UndecodableRows] = {}
         self._answers: list[dict[str, str]] = []
+        self._batches: Iterator[Step] = iter(())
+        self._ahead: list[Step] = []
+        """The next of `_batches`, if it has been fetched early."""
+        self._is_sound = False
+        """Whether all ranks know that each could decode its part of the coming step."""
 
     def attach(self, sharded: ShardedModel) -> None:
         if self.data.train is not None:
@@ -128,6 +133,7 @@ class PackedFeed(Feed):
         return self._stream.checkpoint_files() if self._stream else {}
 
     def after_training(self) -> None:
+        self._batches, self._ahead, self._is_sound = iter(()), [], False  # which ends the loader's workers
         if self._stream is not None:
             self._stream.close()
 
@@ -149,13 +155,26 @@ class PackedFeed(Feed):
         return self.data.batch_size
 
     def fetch(self, stock: Stock, batches: Iterator[Any], count: int, loader: Any, *, shifts: bool) -> tuple[Any, Any]:
-        return list(itertools.islice(batches, count)), None
+        if batches is not self._batches:  # another epoch
+            self._batches, self._ahead, self._is_sound = batches, [], False
+        ahead, self._ahead = self._ahead, []
+        return ahead or list(itertools.islice(batches, count)), None
+
+    def look_ahead(self, control: TrainerControl, agree: Callable[[bool], bool]) -> None:
+        """With images, the next step is fetched now. If it has no bad row, it needs no collective of its own."""
+        pauses = control.should_save or control.should_evaluate
+        ends = control.should_training_stop or control.should_epoch_stop
+        if self.data.codec is not None and self._stream is None and not (pauses or ends or self._ahead):
+            with self._meter.waiting_for_data():
+                self._ahead = list(itertools.islice(self._batches, 1))
+        self._is_sound = not agree(not self._ahead or bool(self._ahead[0].bad))
 
     def train(self, stock: Stock, batch: Step, args: TrainingArguments, done: int, optimizer: Any) -> Tensor:
         # So a resumed run has no random state to restore, on any number of ranks.
         key = [args.seed % 2**32, done, self._layout.rank]
         set_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
-        self._step = step = self._without_bad_rows(batch, self._examples_of(batch))
+        is_sound, self._is_sound = self._is_sound, False
+        self._step = step = batch if is_sound else self._without_bad_rows(batch, self._examples_of(batch))
         self._switch("train", optimizer)
         metrics = self.runner.train(self._for_objective(step, self._examples_of(step), training=True))
         loss = metrics.pop("loss")
