@@ -1,15 +1,18 @@
 """Keeps ranks in step when only some of them have an image.
 
-Each block of a vision tower is gathered by all ranks together, so a rank can't skip the tower alone.
-Before each forward pass the ranks agree, on the host, whether any of them has pixels. If so, each runs the
-tower exactly once: on its images and videos together, or on one blank token's worth of patches, of which
-it keeps zero rows. Those rows take the same way through the model as real ones, so the backward pass has
-the same collectives in the same order everywhere, and adds exact zeros to the gradients.
+Each block of a vision tower is gathered by all ranks together, so a rank can't skip the tower alone. In a packed step
+every rank knows whether any has pixels. Before other forward passes they agree on that, on the host. If one has, each
+runs the tower exactly once: on its images and videos together, or on one blank token's worth of patches, of which it
+keeps zero rows. Those rows take the same way through the model as real ones, so the backward pass has the same
+collectives in the same order everywhere, and adds exact zeros to the gradients.
 
 In a context group, the ranks run the tower on equal shares of the row's frames. Each then sends the features on to
 the ranks that hold their tokens.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -28,6 +31,22 @@ ROUTES = "feature_routes"
 
 # What a rank is about to do. `generate` runs the tower on its own, ahead of the first forward pass.
 _TEXT, _PIXELS, _TOWER_ALONE = 0, 1, 2
+_any_pixels: ContextVar[bool | None] = ContextVar("any_pixels", default=None)
+
+
+@contextmanager
+def knowing(any_pixels: bool | None) -> Iterator[None]:
+    """Around a forward pass. With the same answer on all ranks, it needs no collective on the host."""
+    token = _any_pixels.set(any_pixels)
+    try:
+        yield
+    finally:
+        _any_pixels.reset(token)
+
+
+def _anyone(has_pixels: bool) -> float:
+    known = _any_pixels.get()
+    return ranks.largest([_PIXELS if has_pixels else _TEXT])[0] if known is None else _PIXELS if known else _TEXT
 
 
 def keep_towers_in_step(model: nn.Module, context: ContextGroup = ALONE) -> None:
@@ -57,7 +76,7 @@ class _InStep:
     def before_body(self, body: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         family = self.family
         has_pixels = any(kwargs.get(key) is not None for key in family.pixel_keys)
-        while (anyone := ranks.largest([_PIXELS if has_pixels else _TEXT])[0]) == _TOWER_ALONE:
+        while (anyone := _anyone(has_pixels)) == _TOWER_ALONE:
             self._encode(body, args, kwargs, has_pixels=False)
         if anyone == _TEXT:
             return None
@@ -85,6 +104,8 @@ class _InStep:
 
 def _refuse_uneven_inputs(body: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
     """We can't make up an image for a family that we don't know, but an error is better than a hang."""
+    if _any_pixels.get() is False:
+        return
     kinds = sum(key.startswith("pixel_values") and value is not None for key, value in kwargs.items())
     most, negated_fewest = ranks.largest([kinds, -kinds])
     if most != -negated_fewest:

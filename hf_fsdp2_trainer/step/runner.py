@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..data.batch.loader import MicroBatch, Step
 from ..parallel import gradients
+from ..parallel import towers
 from ..parallel.sharded_model import ShardedModel
 from ..parallel.tensor import tokens_in_pieces
 from ..runtime import devices
@@ -98,7 +99,8 @@ class StepRunner:
         inputs = {**batch.inputs, "use_cache": False}
         if self.why_not_packed and inputs["position_ids"].ndim == 2:
             del inputs["position_ids"]  # one example from its start, which not every model can be told
-        return self.objective.sums(self.head, replace(batch, inputs=inputs))
+        with towers.knowing(batch.any_pixels):
+            return self.objective.sums(self.head, replace(batch, inputs=inputs))
 
 
 def add_to(totals: dict[str, Tensor], values: dict[str, Tensor], scale: float = 1) -> None:

@@ -227,6 +227,7 @@ class PackedFeed(Feed):
         kept = [index for index in step.indices if index not in bad]  # a mix can have one twice in a step
         return replace(
             step,
+            micro_batches=[replace(batch, any_pixels=None) for batch in step.micro_batches],
             examples=len(kept),
             tokens=int(examples.lengths[kept].sum()),
             label_tokens=int(examples.label_counts[kept].sum()),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,6 +60,8 @@ class MicroBatch:
     """For a model in which the tokens of an image attend to each other in both directions."""
     unpadded: tuple[int, ...] = ()
     """`lengths` without padding, and without the entries at the end that are no example's."""
+    any_pixels: bool | None = None
+    """Whether the micro-batch of any rank has an image in this round. None has the ranks ask each other."""
 
     def map(self, move: Any) -> "MicroBatch":
         inputs = {key: move(value) if isinstance(value, Tensor) else value for key, value in self.inputs.items()}
@@ -164,6 +167,8 @@ class Steps:
         bad: dict[int, str] = {}
         rounds, _ = self._deal(indices)
         batches = [self._micro_batch(indices[round_[self.data_rank]].tolist(), bad) for round_ in rounds]
+        pixels = [self.examples.patches[indices[list(chain.from_iterable(round_))]].any() for round_ in rounds]
+        batches = [replace(batch, any_pixels=bool(anyone)) for batch, anyone in zip(batches, pixels, strict=True)]
         tokens, labels = (int(counts[indices].sum()) for counts in (self.examples.lengths, self.examples.label_counts))
         return Step(batches, len(indices), tokens, labels, tuple(indices.tolist()), bad)
 
