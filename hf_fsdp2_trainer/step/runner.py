@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from ..data.batch.loader import MicroBatch, Step
-from ..parallel import gradients
-from ..parallel import towers
+from ..parallel import gradients, towers
 from ..parallel.sharded_model import ShardedModel
 from ..parallel.tensor import tokens_in_pieces
 from ..runtime import devices

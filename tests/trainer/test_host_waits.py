@@ -15,6 +15,7 @@ from transformers import TrainerCallback, TrainingArguments
 
 import hf_fsdp2_trainer
 from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ShardingConfig
+from hf_fsdp2_trainer.optim import adamw
 from hf_fsdp2_trainer.runtime import ranks
 from tests import tiny, tiny_vision
 from tests.ranks import run_ranks
@@ -23,9 +24,15 @@ SOURCE = Path(hf_fsdp2_trainer.__file__).parent
 aten = torch.ops.aten
 READS = {aten._local_scalar_dense, aten.is_nonzero, aten.equal, aten.nonzero, aten.masked_select, aten._unique2}
 # A CPU rank has one kind of memory. On a GPU, the tensors that these read are on the host.
-ON_THE_HOST = ("data/", "runtime/ranks.py", "trainer/meter.py:count_batch", "step/head.py:labelled")
-# Only CPU ranks run these.
-ON_THE_HOST += ("step/attention_cpu.py", "step/tiles.py")
+ON_THE_HOST = (
+    "data/",
+    "runtime/ranks.py",
+    "trainer/meter.py:count_batch",
+    "step/head.py:labelled",
+    "step/routing.py:of",
+    "step/pieces.py:piece",
+)
+ON_THE_HOST_LINES = (".on_host", "pairwise(bounds.tolist())", '["step"]')
 
 
 class Reads(TorchDispatchMode):
@@ -65,18 +72,18 @@ class Counting(TrainerCallback):
         self.watching.enter_context(Reads(self.note))
 
     def note(self):
-        stack = traceback.extract_stack()
-        if any("torch/optim/" in frame.filename for frame in stack) and not any(
-            SOURCE.name + "/optim" in frame.filename for frame in stack
-        ):
-            return  # its count of steps, which is on the host unless the kernel is fused
-        for frame in reversed(stack):
+        for frame in reversed(traceback.extract_stack()):
+            if frame.name == "__torch_function__":
+                continue
+            if frame.filename.endswith("torch/optim/adam.py"):
+                return  # its count of steps, which is on the host unless the kernel is fused
             if frame.filename.startswith(str(SOURCE)):
                 place = f"{Path(frame.filename).relative_to(SOURCE)}:{frame.name}"
-                self.reads.update([] if place.startswith(ON_THE_HOST) else [place])
+                if not (place.startswith(ON_THE_HOST) or any(each in frame.line for each in ON_THE_HOST_LINES)):
+                    self.reads[place] += 1
                 return
             if "/transformers/" in frame.filename:
-                self.reads.update([f"transformers/{Path(frame.filename).name}:{frame.name}"])
+                self.reads[f"transformers:{frame.name}"] += 1
                 return
 
 
@@ -97,16 +104,19 @@ def counted(folder, out, counting, optim="adamw_torch_fused", **options):
 
 
 def test_one_read_and_one_collective(tmp_path):
-    text, vision = tiny.save_model(tmp_path / "text"), tiny_vision.save_vision_model(tmp_path / "vision", "smolvlm")
+    text = tiny.save_model(tmp_path / "text", head_dim=16)
+    vision = tiny_vision.save_vision_model(tmp_path / "vision", "smolvlm")
     tiny_vision.picture().save(tmp_path / "a.png")
     pictures = [tiny_vision.row(("image", str(tmp_path / "a.png")), f"What is {n}?") for n in range(12)]
     pairs = [{"prompt": f"What is {n}?", "chosen": "a fox", "rejected": "a hill"} for n in range(12)]
     tokens = [{"input_ids": [n, 2, 3], "labels": [-100, 2, 3]} for n in range(12)]
     data = {"data": DataConfig(batch_size=4, micro_batch_tokens=120), "train_dataset": tiny.chats(12)}
     lean = {"sharding": ShardingConfig(precision="bf16"), "optim": "adamw_torch_8bit"}
+    experts = tiny.save_model(tmp_path / "experts", "mixtral", num_local_experts=4, output_router_logits=True)
     cases = {
         "packed": (text, data),
-        "lean": (text, data | lean),
+        "lean experts": (experts, data | lean),
+        "tensor fp8": (text, data | {"sharding": ShardingConfig(tensor_parallel=2, fp8=True)}),
         "dpo": (text, data | {"train_dataset": pairs, "objective": "dpo", "peft_config": LoraConfig(r=2)}),
         "images": (vision, {"data": DataConfig(batch_size=4), "train_dataset": pictures}),
         "collated": (text, {"train_dataset": tokens}),
@@ -114,13 +124,18 @@ def test_one_read_and_one_collective(tmp_path):
 
     def work():
         found = {name: counted(folder, tmp_path / name, Counting(), **own) for name, (folder, own) in cases.items()}
+        # The code around the compiled update. The kernel itself is one graph, which could not hold a read.
+        with mock.patch.object(adamw.LeanAdamW, "why_eager", None), mock.patch.object(adamw, "fused_update") as kernel:
+            found["fused update"] = counted(text, tmp_path / "fused", Counting(), **data, **lean)
+        assert kernel.called
         return {name: (dict(each.reads), each.collectives) for name, each in found.items()}
 
     for found in run_ranks(2, work):
-        assert {name: collectives for name, (_, collectives) in found.items()} == dict.fromkeys(cases, 1)
-        assert {name: reads for name, (reads, _) in found.items()} == {
-            name: {"trainer/gradient_check.py:checked_norm": 1} for name in cases
-        }
+        for name, (reads, collectives) in found.items():
+            # A model's own code counts its image tokens, and looks at masks that our attention does not make.
+            theirs = {place for place in reads if place.startswith("transformers:") and name in ("images", "collated")}
+            ours = {place: count for place, count in reads.items() if place not in theirs}
+            assert (ours, collectives) == ({"trainer/gradient_check.py:checked_norm": 1}, 1), (name, reads)
 
 
 @pytest.mark.gpu
