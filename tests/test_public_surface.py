@@ -35,7 +35,7 @@ FIELDS = {
     "ObjectiveConfig": "name='sft', beta=None, loss='sigmoid', sft_weight=0, margin=None, reference=None",
     "ShardingConfig": "precision='auto', quantize=None, activation_checkpointing='full', activation_offload=False, "
     "cpu_offload=False, reshard_after_forward=True, replicas=1, compile=False, blocks=None, context_parallel=1, "
-    "mlp_chunk_tokens=None, checkpointed_blocks=None, fp8=False, tensor_parallel=1",
+    "mlp_chunk_tokens=None, checkpointed_blocks=None, fp8=False, tensor_parallel=1, expert_parallel=1",
 }
 
 

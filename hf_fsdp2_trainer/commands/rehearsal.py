@@ -94,7 +94,8 @@ def _without_weights(recipe: Recipe, source: Source) -> nn.Module | None:
     """The model as training assembles it, on fake tensors."""
     sharding, peft_config = replace(recipe.sharding, compile=False), recipe.peft_config()
     # A size that the model does not take is answered with those that would do on a node of 8.
-    shards = math.lcm(sharding.group_size, 8) if sharding.group_size > 1 else 1
+    group = math.lcm(sharding.group_size, sharding.expert_parallel)
+    shards = math.lcm(group, 8) if group > 1 else 1
     with fake_cluster(sharding.replicas * shards, sharding, shards) as layout:
         try:
             built = assemble(recipe.model, sharding, layout, peft_config=peft_config, packed=True, source=source)

@@ -36,6 +36,11 @@ class ExpertLayer:
         """Of all the layer's experts, on any rank."""
         return self.base.num_experts
 
+    @property
+    def is_divided(self) -> bool:
+        """Among ranks, by expert parallelism. Ask before FSDP makes every weight a DTensor."""
+        return isinstance(self.base.down_proj, DTensor)
+
     def compute(self, rows: Tensor, counts: Tensor, weights: Tensor | None = None, first: int = 0) -> Tensor:
         """Each of `rows` through its expert, times its routing weight if `weights` are given.
 
@@ -56,7 +61,7 @@ class ExpertLayer:
         if not base.has_post_expert_norm:
             return self._project("down_proj", inner.to(dtype), groups, scale)
         output = self._project("down_proj", inner.to(dtype), groups)
-        output = base._apply_post_expert_norm(output, groups.of_rows(output))
+        output = base._apply_post_expert_norm(output, groups.of_rows(output) + first)
         return output if scale is None else output * scale
 
     def _project(self, name: str, rows: Tensor, groups: "_Groups", scale: Tensor | None = None) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..models.experts import expert_layers
 from ..models.mixers import is_mixer
 from ..recipe.sharding_config import ShardingConfig
 from ..runtime import console, ranks
@@ -42,15 +43,18 @@ def apply_compile(blocks: list[nn.Module], options: dict[str, Any]) -> None:
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_GRAPHS)
     # The backward pass is compiled with the forward pass, so that its failures are explained too.
     torch._functorch.config.force_non_lazy_backward_lowering = True
-    parts = [part for block in blocks for part in _around_mixers(block)]
+    # A recurrent layer loops over lengths that change at each pass, and divided experts read theirs from the device.
+    eager = {module for block in blocks for module in block.modules() if is_mixer(module)}
+    eager |= {layer.module for block in blocks for layer in expert_layers(block).values() if layer.is_divided}
+    parts = [part for block in blocks for part in _around(eager, block)]
     wrap_forward(parts, lambda forward, _: _compiled(forward, options))
 
 
-def _around_mixers(module: nn.Module) -> list[nn.Module]:
-    """A recurrent layer loops over lengths that change at each pass, so only its neighbours can be compiled."""
-    if not any(map(is_mixer, module.modules())):
+def _around(eager: set[nn.Module], module: nn.Module) -> list[nn.Module]:
+    """The largest parts of `module` that hold none of `eager`."""
+    if eager.isdisjoint(module.modules()):
         return [module] if any(True for _ in module.parameters()) else []
-    return [] if is_mixer(module) else [part for child in module.children() for part in _around_mixers(child)]
+    return [] if module in eager else [part for child in module.children() for part in _around(eager, child)]
 
 
 def _compiled(forward: Forward, options: dict[str, Any]) -> Forward:

@@ -45,6 +45,8 @@ class Layout:
     """Those of them that join their pieces for attention and the MLP."""
     ulysses: ContextGroup
     """Those of them that have the same heads, and exchange their tokens around attention."""
+    expert: ContextGroup
+    """Among whom each layer's experts are divided. They need not share a micro-batch."""
 
     @classmethod
     def of(cls, device: torch.device, sharding: ShardingConfig | None = None, node_size: int = 0) -> Self:
@@ -56,7 +58,7 @@ class Layout:
                 f"sharding.replicas={replicas} does not divide the number of ranks, {world_size}.\n"
                 "Each replica is sharded over as many ranks as the others. Choose a divisor, such as 1."
             )
-        shards, sizes = world_size // replicas, {"tensor": tensor}
+        shards, sizes = world_size // replicas, {"tensor": tensor, "expert": sharding.expert_parallel}
         sizes = {name: size for name, size in sizes.items() if size > 1}
         for name, size in sizes.items():
             _check_axis(name, size, shards, replicas)
@@ -67,7 +69,8 @@ class Layout:
         mesh, axes = _mesh(*where), {name: _axis(*where, name, size) for name, size in sizes.items()}
         groups = ContextGroup.of(sharding.group_size), ContextGroup.of(tensor)
         ulysses = ContextGroup.of(sharding.context_parallel, stride=tensor)
-        return cls(device, replicas, shards, dist.get_rank(), mesh, axes, *groups, ulysses)
+        expert = ContextGroup.of(sharding.expert_parallel)
+        return cls(device, replicas, shards, dist.get_rank(), mesh, axes, *groups, ulysses, expert)
 
     @property
     def world_size(self) -> int:
@@ -104,7 +107,9 @@ class Layout:
         meshes = [self.mesh] * (self.mesh.ndim > 1)
         meshes += [mesh for axis in self.axes.values() for mesh in (axis.mesh, axis.fsdp_mesh)]
         groups = [group for mesh in meshes for group in mesh.get_all_groups()]
-        for group in filter(None, [*groups, self.context.group, self.tensor.group, self.ulysses.group]):
+        for group in filter(
+            None, [*groups, self.context.group, self.tensor.group, self.ulysses.group, self.expert.group]
+        ):
             setter(timedelta(seconds=seconds), group)
 
 

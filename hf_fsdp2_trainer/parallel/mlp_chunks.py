@@ -24,7 +24,8 @@ def apply_mlp_chunks(model: nn.Module, blocks: list[nn.Module], tokens: int, *, 
         problem = problem or "its output_router_logits would be those of single chunks"
     if problem:
         raise UserError(f"sharding.mlp_chunk_tokens can't be used with this model: {problem}.\nSet it to null.")
-    mlps = _mlps(model, blocks)
+    # The ranks of an expert group would exchange unequal numbers of chunks. They cut the tokens that arrive instead.
+    mlps = [mlp for mlp in _mlps(model, blocks) if not any(each.is_divided for each in expert_layers(mlp).values())]
     wrap_forward(mlps, lambda forward, mlp: _in_chunks(forward, tokens, has_experts=bool(expert_layers(mlp))))
     experts = [layer.module for mlp in mlps for layer in expert_layers(mlp).values()]
     wrap_forward(experts, lambda forward, _: _experts_in_chunks(forward, tokens))
@@ -56,7 +57,7 @@ def _in_chunks(forward: Forward, tokens: int, *, has_experts: bool) -> Forward:
                 return run(hidden)
             outputs = [checkpoint(run, each, use_reentrant=False) for each in row.split(_few(row.shape[1], tokens), 1)]
         elif torch.is_grad_enabled():
-            outputs = _checkpoint_each(run, row.split(tokens, 1))
+            outputs = _checkpoint_each(run, [(chunk,) for chunk in row.split(tokens, 1)])
         else:
             outputs = [run(chunk) for chunk in row.split(tokens, 1)]
         if isinstance(outputs[0], Tensor):
@@ -81,6 +82,12 @@ def _experts_in_chunks(forward: Forward, tokens: int) -> Forward:
     return in_chunks
 
 
+def run_in_chunks(run: Forward, inputs: list[Tensor], tokens: int) -> Tensor:
+    """Not compiled. Each of `inputs` has a row for each token."""
+    chunks = list(zip(*(each.split(tokens) for each in inputs), strict=True))
+    return torch.cat(_checkpoint_each(run, chunks) if torch.is_grad_enabled() else [run(*chunk) for chunk in chunks])
+
+
 def _few(total: int, tokens: int) -> list[int]:
     """The sizes of compiled chunks. Each count is a graph, so it is a power of two."""
     count = 1
@@ -89,30 +96,34 @@ def _few(total: int, tokens: int) -> list[int]:
     return shares(total, count)
 
 
-def _checkpoint_each(run: Forward, chunks: tuple[Tensor, ...]) -> list[Any]:
+def _checkpoint_each(run: Forward, chunks: list[tuple[Tensor, ...]]) -> list[Any]:
     """Every chunk is saved before the first one runs.
 
     A checkpointed block is computed again only as far as the last tensor that it saved. So that pass stops short
     of the MLP, which runs twice in all, as it does without chunks, and not three times.
     """
-    anchor = chunks[0].new_empty(0).requires_grad_()
-    holders = [_Holder.apply(anchor, chunk.detach()) for chunk in chunks]
+    anchor = chunks[0][0].new_empty(0).requires_grad_()
+    holders = [_Holder.apply(anchor, *(each.detach() for each in chunk)) for chunk in chunks]
+    learning = [each.requires_grad for each in chunks[0]]
     # `checkpoint` saves no tensor that is in a list, and still finds the device whose random state it must keep.
     return [
-        checkpoint(functools.partial(_run_held, run, [chunk], chunk.requires_grad), [holder], use_reentrant=False)
+        checkpoint(functools.partial(_run_held, run, [chunk], learning), [holder], use_reentrant=False)
         for chunk, holder in zip(chunks, holders, strict=True)
     ]
 
 
 class _Holder(torch.autograd.Function):
-    """Saves a tensor as any operation would, through activation checkpointing or offload. It is in no graph."""
+    """Saves tensors as any operation would, through activation checkpointing or offload. It is in no graph."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, chunk: Tensor) -> Tensor:
-        ctx.save_for_backward(chunk)
+    def forward(ctx: Any, anchor: Tensor, *chunk: Tensor) -> Tensor:
+        ctx.save_for_backward(*chunk)
         return anchor.clone()
 
 
-def _run_held(run: Forward, fresh: list[Tensor], requires_grad: bool, holder: list[Any]) -> Any:
+def _run_held(run: Forward, fresh: list[tuple[Tensor, ...]], learning: list[bool], holder: list[Any]) -> Any:
     """The forward pass takes the chunk out of `fresh`. The backward pass gets it from its holder."""
-    return run(fresh.pop() if fresh else holder[0].grad_fn.saved_tensors[0].detach().requires_grad_(requires_grad))
+    if fresh:
+        return run(*fresh.pop())
+    held = zip(holder[0].grad_fn.saved_tensors, learning, strict=True)
+    return run(*(each.detach().requires_grad_(learns) for each, learns in held))

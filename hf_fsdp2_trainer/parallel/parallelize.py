@@ -11,6 +11,7 @@ from ..recipe.sharding_config import ShardingConfig
 from .activation_checkpointing import apply_activation_checkpointing
 from .blocks import Stack, find_stacks
 from .compilation import apply_compile, compiles
+from .expert import apply_expert_parallel
 from .fp8 import apply_fp8
 from .fsdp import Compute, apply_autocast, apply_fsdp
 from .grouped_experts import apply_grouped_experts
@@ -42,6 +43,8 @@ def parallelize(
     # Before the MLP is cut into chunks, so that only one chunk's tokens are gathered at a time.
     if sharding.tensor_parallel > 1:
         apply_tensor_parallel(model, layout, fp8=sharding.fp8)
+    if sharding.expert_parallel > 1:
+        apply_expert_parallel(model, layout, chunk_tokens=sharding.mlp_chunk_tokens)
     if sharding.mlp_chunk_tokens:
         apply_mlp_chunks(model, blocks, sharding.mlp_chunk_tokens, packed=packed)
     if sharding.activation_checkpointing != "none":

@@ -48,6 +48,8 @@ class ShardingConfig:
     """Float8 matrix products in the decoder blocks. The weights keep their dtype."""
     tensor_parallel: Count = 1
     """Ranks of one node that share each matrix of a block, and the tokens of one micro-batch."""
+    expert_parallel: Count = 1
+    """Ranks among which a block's experts are divided. Tokens travel to them."""
 
     def __post_init__(self) -> None:
         if self.checkpointed_blocks and self.activation_checkpointing == "none":
