@@ -11,7 +11,8 @@ from ..runtime.errors import UserError
 from ..weights.stored import Stored, checksum, joined, open_safetensors
 from .shard_index import INDEX, indexed_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest. Its pieces may be boxes. A checkpoint whose pieces are all whole rows is written as format 1."""
 MANIFEST, RUN, STATE, TRAINER_STATE = "manifest.json", "run.json", "state.json", "trainer_state.json"
 MODEL_FILES = "model"
 WEIGHTS, OPTIMIZER, RANDOM, RANDOM_AHEAD = "weights/", "optimizer/", "random/", "random_ahead/"
@@ -64,7 +65,7 @@ class Checkpoint:
     def _check_version(self, manifest: dict[str, Any]) -> None:
         """No checksum covers the manifest's own number. So a later format repeats it in run.json."""
         version = manifest["format_version"]
-        if type(version) is int and version == FORMAT_VERSION:
+        if type(version) is int and 1 <= version <= FORMAT_VERSION:
             return
         later = type(version) is int and version > FORMAT_VERSION
         if later and (RUN not in manifest.get("files", ()) or self.run.get("format_version", 1) == version):

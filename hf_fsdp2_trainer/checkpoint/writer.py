@@ -26,7 +26,7 @@ from ..runtime.host_memory import available_bytes
 from ..runtime.region import Region, local
 from ..weights.model_files import Files, to_json
 from ..weights.stored import Stored, corner, flush_folder, held, write_file, write_safetensors
-from .format import FORMAT_VERSION, MANIFEST, OFFSETS, SHARDING_INFO
+from .format import FORMAT_VERSION, MANIFEST, OFFSETS, RUN, SHARDING_INFO
 from .shard_index import INDEX, Group, groups_of, merged, shard_name
 
 
@@ -47,8 +47,8 @@ def own_pieces(tensors: Mapping[str, torch.Tensor]) -> dict[str, Piece]:
     }
 
 
-def _write_shards(folder: Path, pieces: Mapping[str, Piece]) -> tuple[dict[str, Any], list[Group]]:
-    """The manifest's entries, and the index's.
+def _write_shards(folder: Path, pieces: Mapping[str, Piece]) -> tuple[dict[str, Any], list[Group], int]:
+    """The manifest's entries, the index's, and the oldest format that has such pieces.
 
     A file holds one box of each tensor, so a rank whose region is several boxes writes several files.
     """
@@ -64,15 +64,19 @@ def _write_shards(folder: Path, pieces: Mapping[str, Piece]) -> tuple[dict[str, 
         for file, boxes in tensors.items()
     }
     held_here = {name: (tuple(piece.shape), piece.values.dtype, piece.region) for name, piece in pieces.items()}
-    return entries, groups_of(held_here, ranks.rank())
+    # A reader of format 1 would take a box for whole rows.
+    in_rows = all(parts == 1 for piece in pieces.values() for parts in piece.region.parts[1:])
+    return entries, groups_of(held_here, ranks.rank()), 1 if in_rows else FORMAT_VERSION
 
 
 def _write_rest(folder: Path, shards: list[Any], files: Files) -> None:
     """The small files and the manifest, once each element is known to be in one shard."""
-    entries = {file: entry for theirs, _ in shards for file, entry in theirs.items()}
-    files = files | {INDEX: merged([group for _, groups in shards for group in groups])}
+    entries = {file: entry for theirs, *_ in shards for file, entry in theirs.items()}
+    files = files | {INDEX: merged([group for _, groups, _ in shards for group in groups])}
+    if (version := max(version for *_, version in shards)) > 1:
+        files[RUN] = to_json(json.loads(files[RUN]) | {"format_version": version})
     entries |= {name: write_file(folder / name, [text]) for name, text in files.items()}
-    write_file(folder / MANIFEST, [to_json({"format_version": FORMAT_VERSION, "files": entries})])
+    write_file(folder / MANIFEST, [to_json({"format_version": version, "files": entries})])
     for parent in {(folder / name).parent for name in entries}:
         flush_folder(parent)
 

@@ -246,14 +246,14 @@ def test_a_hub_model_that_is_not_downloaded_yet_and_then_gets_a_new_commit(done,
 
 def test_refused_at_the_start(done, tmp_path):
     newer = shutil.copytree(done.stopped, tmp_path / "newer")
-    (newer / "checkpoint-4" / "manifest.json").write_text('{"format_version": 2}')
+    (newer / "checkpoint-4" / "manifest.json").write_text('{"format_version": 3}')
     theirs = shutil.copytree(done.base, tmp_path / "theirs")
     (tmp_path / "stock" / "checkpoint-5").mkdir(parents=True)
     (tmp_path / "stock" / "checkpoint-5" / "optimizer.pt").touch()
     (tmp_path / "busy").mkdir()
     holder = lock.acquire(tmp_path / "busy" / "_lock")
     cases = {
-        "format version 2": newer,
+        "format version 3": newer,
         "holds a model that no run of this trainer wrote": theirs,
         "stock holds a model": tmp_path / "stock",
         rf"another job is writing to .*process {os.getpid()}": tmp_path / "busy",
