@@ -25,6 +25,11 @@ _CANNOT = {
     "reinit_weights": "Training from random weights",
 }
 _ONE_GPU = "For the batch, so many GPUs count as one."
+_GROUPS = {
+    "sequence_parallel_degree": "sharding.context_parallel",
+    "context_parallel_size": "sharding.context_parallel",
+    "tensor_parallel_size": "sharding.tensor_parallel",
+}
 _REASONS = {
     **dict.fromkeys(("model_type", "tokenizer_type", "processor_type"), "The model's files say which class it is."),
     **dict.fromkeys(("wandb_entity", "wandb_mode", "wandb_watch", "wandb_log_model"), "Set W&B's own variable."),
@@ -32,7 +37,6 @@ _REASONS = {
     "chat_template": "The model's own chat template is used. A base model needs a Jinja file in model.chat_template.",
     "plugins": "Plugins do not run here. The loss is chunked already; for fused kernels, use sharding.compile.",
     "load_in_8bit": "The base model is not quantised. For 4 bits, set sharding.quantize: nf4.",
-    "tensor_parallel_size": f"{_ONE_GPU} `hf-fsdp2 plan --fit` finds a layout that fits.",
     "save_safetensors": "Weights are always saved as safetensors.",
     "evals_per_epoch": "There is nothing to evaluate on.",
     "strict": "An unknown key in a recipe is always an error.",
@@ -203,8 +207,8 @@ def _memory(keys: PeerKeys) -> None:
     if keys.take("activation_offloading", bool | str) or isinstance(checkpointing, str):
         keys.draft.set("sharding.activation_offload", True)
     keys.became("activation_offloading", "sharding.activation_offload")
-    for key in ("sequence_parallel_degree", "context_parallel_size"):
-        if keys.move(key, Count, to="sharding.context_parallel") not in (None, 1):
+    for key, ours in _GROUPS.items():
+        if keys.move(key, Count, to=ours) not in (None, 1):
             keys.change(key, _ONE_GPU)
     if (compiled := keys.take("torch_compile", bool | str)) in (True, "auto"):
         keys.draft.set("sharding.compile", compiled)

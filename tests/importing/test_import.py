@@ -206,6 +206,7 @@ def test_axolotls_values_and_defaults(project):
         ),
         ("axolotl/full.yaml", {"fsdp_config": {"offload_params": True}}, "sharding", {"cpu_offload": True}),
         ("axolotl/full.yaml", {"context_parallel_size": 2}, "sharding", {"context_parallel": 2}),
+        ("axolotl/full.yaml", {"tensor_parallel_size": 2}, "sharding", {"tensor_parallel": 2}),
         (
             "axolotl/qlora.yaml",
             {"datasets": [{"path": "someone/rows", "name": "en", "split": "train[:5%]", "type": "chat_template"}]},
