@@ -83,15 +83,23 @@ def test_qwen2_vl_full_and_lora(tmp_path):
     run_ranks(4, work)
 
 
-def test_beside_other_layouts_and_options(tmp_path):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"replicas": 2, "context_parallel": 2, "activation_checkpointing": "none", "reshard_after_forward": False},
+        pytest.param({"replicas": 2}, marks=pytest.mark.slow),
+        pytest.param(
+            {"context_parallel": 2, "mlp_chunk_tokens": 4, "activation_offload": True}, marks=pytest.mark.slow
+        ),
+        pytest.param(
+            {"cpu_offload": True, "lora": lora(target_modules=["k_proj", "down_proj"])}, marks=pytest.mark.slow
+        ),
+    ],
+    ids="-".join,
+)
+def test_beside_other_layouts_and_options(tmp_path, settings):
     folder = save(tmp_path, "qwen3")
-
-    def work():
-        check(folder, tensor_parallel=2, replicas=2, activation_checkpointing="none", reshard_after_forward=False)
-        check(folder, tensor_parallel=2, context_parallel=2, mlp_chunk_tokens=4, activation_offload=True)
-        check(folder, tensor_parallel=2, cpu_offload=True, lora=lora(target_modules=["k_proj", "down_proj"]))
-
-    run_ranks(4, work)
+    run_ranks(4, lambda: check(folder, tensor_parallel=2, **settings) and None)
 
 
 @pytest.mark.slow
@@ -144,6 +152,13 @@ def test_other_families(tmp_path):
             assert_as_unsharded(folder, steps, tensor_parallel=2)
 
     run_ranks(2, work)
+
+
+@pytest.mark.slow
+def test_lora_on_experts(tmp_path):
+    folders = [save(tmp_path / family, family) for family in ("qwen3_moe", "gpt_oss")]
+    on_experts = {"target_modules": ["o_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    run_ranks(2, lambda: [check(folder, tensor_parallel=2, lora=lora(**on_experts)) and None for folder in folders])
 
 
 @pytest.mark.slow
