@@ -32,6 +32,7 @@ RECIPES = {
     "llama-70b-full-1node-128k": "131,072 tokens an example, context parallelism",
     "llama-70b-lora-128k": "LoRA, 131,072 tokens an example",
     "qwen2-vl-72b-full": "mixed precision, AdamW",
+    "qwen2-vl-72b-full-128gpu": "the same batch, tensor parallelism",
     "qwen2-vl-72b-full-1node": "bf16 with stochastic rounding, 8-bit states",
     "qwen2-vl-72b-lora": "LoRA, bf16 base",
     "qwen2-vl-72b-lora-32k": "LoRA, 32,768 tokens of video an example",

@@ -22,6 +22,7 @@ GPUS = {
     "llama-70b-dpo-1node": 8,
     "llama-70b-dpo-lora": 4,
     "qwen2-vl-72b-full": 32,
+    "qwen2-vl-72b-full-128gpu": 128,
     "qwen2-vl-72b-full-1node": 8,
     "qwen2-vl-72b-lora": 4,
     "llama-70b-lora-128k": 8,
@@ -88,6 +89,8 @@ def test_it_fits_at_its_real_size(name):
         assert kinds == pytest.approx([shard, shard, 2 * shard], rel=1e-3)
         assert plan["checkpoint_bytes"] == pytest.approx(12 * plan["parameters"], rel=1e-6)
         assert plan["traffic_bytes"]["reduce_scatter"] == pytest.approx(31 * shard, rel=1e-3)
+    if waits := re.search(r"waits? on the network for (\d+)%", header):
+        assert plan["estimate"]["waiting_share"] == pytest.approx(int(waits[1]) / 100, abs=0.02)
     if name == "llama-70b-full-offload":  # 16 bytes for each weight to train, and 12 more to save
         assert plan["breakdown"]["weights"] == plan["breakdown"]["optimizer"] == 0
         assert 28 < plan["host_bytes"] * 8 / plan["parameters"] < 31
@@ -109,7 +112,8 @@ def test_each_trains_with_a_tiny_model_and_data(tmp_path, family):
         model, loader = tiny.save_model(tmp_path / "model", kind, hidden_size=64, **sizes), AutoModelForCausalLM
         rows = tiny.chats(12)
     else:
-        model, loader = tiny_vision.save_vision_model(tmp_path / "model"), AutoModelForImageTextToText
+        model = tiny_vision.save_vision_model(tmp_path / "model", text={"num_key_value_heads": 2})
+        loader = AutoModelForImageTextToText
         tiny_vision.picture().save(tmp_path / "chart.png")
         rows = [{"image": "chart.png", "query": f"Bar {n}?", "label": [str(n)]} for n in range(12)]
     train, held_out = (
@@ -128,6 +132,7 @@ def test_each_trains_with_a_tiny_model_and_data(tmp_path, family):
         for name in names:
             own = long if name.endswith("k") else []
             own = [f"data.train={pairs}", f"data.eval={pairs}"] if "dpo" in name else own
+            own = ["sharding.tensor_parallel=2"] if name.endswith("128gpu") else own
             trainer = FSDP2Trainer.from_recipe(name, [*swaps, *own, f"training.output_dir={tmp_path / name}"])
             trainer.run_to_end()
             trainer.close()
