@@ -14,6 +14,7 @@ sharding:
   context_parallel: 8  # each GPU holds an eighth of the tokens
   activation_offload: true  # each block's input waits on the host
   mlp_chunk_tokens: 4096
+  compile: auto  # on a GPU, where a compiler is found
 training:
   output_dir: out/llama-70b-full-1node-128k
   learning_rate: 1e-5
