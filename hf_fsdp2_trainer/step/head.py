@@ -169,7 +169,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         return
     for start in range(0, len(total), _VOCABULARY_SLICE):  # the product whole would be another copy of the head
         rows = slice(start, start + _VOCABULARY_SLICE)
-        total[rows] += left[rows] @ right
+        total[rows].add_(left[rows] @ right)
 
 
 class ChunkedHead:
