@@ -10,11 +10,20 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from .blocks import Forward, wrap_forward
+from .fp8 import has_float8
+
+_LARGEST = torch.ops.aten.max.default  # one number, for which float8 reads a whole weight or input
 
 
 def apply_activation_checkpointing(blocks: list[nn.Module], mode: str) -> None:
     """`mode` is `full` or `selective`."""
-    wrap_forward(blocks, lambda forward, block: _checkpointed(forward, mode, _width(block), _parts(block)))
+    wrap_forward(blocks, lambda forward, block: _checkpointed(forward, _policy(block, mode)))
+
+
+def _policy(block: nn.Module, mode: str) -> Callable[..., CheckpointPolicy] | None:
+    if mode == "selective":
+        return _selective(_width(block), _parts(block))
+    return _only_largest if has_float8(block) else None
 
 
 def _width(block: nn.Module) -> int:
@@ -30,10 +39,10 @@ def _parts(block: nn.Module) -> int:
     return max((weight.device_mesh.size() for weight in weights if isinstance(weight, DTensor)), default=1)
 
 
-def _checkpointed(forward: Forward, mode: str, width: int, parts: int) -> Forward:
+def _checkpointed(forward: Forward, policy: Callable[..., CheckpointPolicy] | None) -> Forward:
     options: dict[str, Any] = {"use_reentrant": False}
-    if mode == "selective":
-        options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, _selective(width, parts))
+    if policy:
+        options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, policy)
 
     @functools.wraps(forward)
     def checkpointed(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -56,6 +65,10 @@ def _by_keyword(run: Forward, names: list[str], *tensors: torch.Tensor) -> Any:
     return run(**dict(zip(names, tensors, strict=True)))
 
 
+def _only_largest(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    return CheckpointPolicy.MUST_SAVE if op is _LARGEST else CheckpointPolicy.PREFER_RECOMPUTE
+
+
 def _selective(width: int, parts: int) -> Callable[..., CheckpointPolicy]:
     """Keep attention and its projections: dear to compute and narrow. The wide MLP is computed again.
 
@@ -68,7 +81,7 @@ def _selective(width: int, parts: int) -> Callable[..., CheckpointPolicy]:
             inputs, outputs = args[2 if op is torch.ops.aten.addmm.default else 1].shape
             keep = outputs * parts <= inputs <= 2 * width
         else:
-            keep = "attention" in str(op) or "varlen_attn" in str(op)
+            keep = op is _LARGEST or "attention" in str(op) or "varlen_attn" in str(op)
         return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
 
     return policy

@@ -40,6 +40,11 @@ def _takes_float8(name: str, layer: nn.Module) -> bool:
     return not any(step in _ROUTERS or step.startswith("lora_") for step in name.split("."))
 
 
+def has_float8(block: nn.Module) -> bool:
+    """Told without importing torchao, which may not be installed."""
+    return any(hasattr(layer, "linear_mm_config") for layer in block.modules())
+
+
 def float8_share(blocks: list[nn.Module]) -> float:
     """How much of these blocks' weights is multiplied in float8."""
     from .fp8_linear import Fp8Linear

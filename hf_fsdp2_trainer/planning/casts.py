@@ -10,22 +10,24 @@ from .timeline import GATHERED, Allocation, Work
 class Casts:
     """Eager casts are counted kernel by kernel, as they are traced.
 
-    In a compiled block's forward or backward pass, a tensor is read once for its largest value and once more to be
-    scaled, however many products take it. Each product's two sides are then written in the layout that it needs.
+    In a compiled block's forward or backward pass, a tensor is read once to be scaled, however many products take it,
+    and once more if its largest value is looked for. Each product's two sides are then written in the layout that it
+    needs.
     """
 
     def __init__(self, allocation_of: Callable[[torch.Tensor], Allocation | None], *, compiled: bool) -> None:
         self._allocation_of, self._compiled = allocation_of, compiled
         self._made: set[Allocation | None] = set()
         self._of_weights: set[Allocation | None] = set()
-        self._read: set[tuple[Allocation | None, int]] = set()
+        self._read: set[tuple[Allocation | None, int, bool]] = set()
+        self._origin: tuple[Allocation | None, int] = (None, 0)  # of the last tensor that a cast started from
 
     def begin(self) -> None:
         """Another graph starts."""
         for known in (self._made, self._of_weights, self._read):
             known.clear()
 
-    def count(self, work: Work, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+    def count(self, work: Work, name: str, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         """One operation of a cast."""
         source = next((tensor for tensor in inputs if tensor.ndim), [*inputs, *outputs][0])
         allocation, of_weights = self._allocation_of(source), self._is_weight(source)
@@ -33,24 +35,26 @@ class Casts:
         self._made |= made
         self._of_weights |= made if of_weights else set()
         if not self._compiled:
-            _add(work, sum(tensor.nbytes for tensor in [*inputs, *outputs]), of_weights)
+            work.add(_field(of_weights), sum(tensor.nbytes for tensor in [*inputs, *outputs]))
             work.launches += 1
-        elif source.ndim and allocation not in self._made and (allocation, source.storage_offset()) not in self._read:
-            self._read.add((allocation, int(source.storage_offset())))
-            _add(work, 2 * source.nbytes, of_weights)
-            work.launches += 3  # the largest value takes two
+            return
+        if is_origin := source.ndim and allocation not in self._made:
+            self._origin = allocation, int(source.storage_offset())
+        # `abs` is fused into the `max` that follows. Where that was saved, neither runs.
+        searches = name == "max"
+        if (searches or (is_origin and name != "abs")) and (*self._origin, searches) not in self._read:
+            self._read.add((*self._origin, searches))
+            work.add(_field(of_weights), source.nbytes)
+            work.launches += 2 if searches else 1
 
-    def count_product(self, work: Work, sides: Sequence[torch.Tensor]) -> None:
-        for side in sides if self._compiled else ():
-            _add(work, side.nbytes, self._is_weight(side))
+    def writes(self, sides: Sequence[torch.Tensor]) -> list[tuple[str, float]]:
+        """For one product: what its sides add to which field of `Work`."""
+        return [(_field(self._is_weight(side)), side.nbytes) for side in sides if self._compiled]
 
     def _is_weight(self, tensor: torch.Tensor) -> bool:
         allocation = self._allocation_of(tensor)
         return allocation is not None and (allocation.kind == GATHERED or allocation in self._of_weights)
 
 
-def _add(work: Work, moved: int, of_weights: bool) -> None:
-    if of_weights:
-        work.weight_bytes += moved
-    else:
-        work.unfused_bytes += moved
+def _field(of_weights: bool) -> str:
+    return "weight_bytes" if of_weights else "unfused_bytes"

@@ -51,7 +51,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self._casts = Casts(self._allocation, compiled=compiled)
         self._compiled = compiled
-        self._unread: dict[Allocation | None, tuple[Work, str, float]] = {}  # products' results, and their costs
+        self._unread: dict[Allocation | None, tuple[Work, list[tuple[str, float]]]] = {}  # products' costs, by result
         self._head_shape = head_shape  # the loss sums the head's whole gradient in a tensor of its own
         self.gpu, self.offload = gpu, gpu and cpu_offload
         self.spans = [Span("load")]
@@ -69,9 +69,10 @@ class Recorder(TorchDispatchMode):
         self.spans.append(span)
 
     def finish(self) -> list[Span]:
-        # A checkpointed block may compute its last product again for nothing. A compiler leaves that out.
-        for work, kind, cost in self._unread.values():
-            setattr(work, kind, getattr(work, kind) - cost)
+        # A checkpointed block may compute its last product again for nothing. A compiler leaves out it and its casts.
+        for work, costs in self._unread.values():
+            for kind, cost in costs:
+                work.add(kind, -cost)
         spans, self.spans = self.spans, [Span("over")]
         return spans
 
@@ -201,7 +202,7 @@ class Recorder(TorchDispatchMode):
         elif "empty" in name or name == "_unsafe_view" or (updating and name.startswith("zeros")):
             return  # no kernel, or the optimizer's states, which only the first step makes
         elif caller == _FLOAT8:
-            self._casts.count(work, *kernels.read_and_written(func, args, kwargs, result))
+            self._casts.count(work, name, *kernels.read_and_written(func, args, kwargs, result))
         elif caller == _FSDP and name == "add_":
             work.summed_bytes += args[0].nbytes
             work.summed_on_host = self.offload
@@ -213,16 +214,17 @@ class Recorder(TorchDispatchMode):
         work, moved = self.spans[-1].work, sum(tensor.nbytes for tensor in [*inputs, *outputs])
         factors = [tensor for tensor in inputs if tensor.is_floating_point() and tensor.ndim > 1]
         work.launches += 1
-        if in_float8 := factors[0].itemsize == 1:
-            self._casts.count_product(work, factors[:2])
+        in_float8 = factors[0].itemsize == 1
         kind, cost = "fp8_flops" if in_float8 else "matmul_flops", flops
         if factors[0].dtype == torch.float32:
             kind = "fp32_flops"
         elif flops < kernels.THIN * moved:
             kind, cost = "unfused_bytes", moved
-        setattr(work, kind, getattr(work, kind) + cost)
+        costs = [(kind, cost), *(self._casts.writes(factors[:2]) if in_float8 else ())]
+        for each in costs:
+            work.add(*each)
         if self._compiled and self.spans[-1].in_block:
-            self._unread[self._allocation(outputs[0])] = work, kind, cost
+            self._unread[self._allocation(outputs[0])] = work, costs
 
     def _count_bytes(self, inputs: Any, outputs: Any, *, by_weights: bool) -> None:
         work = self.spans[-1].work

@@ -64,6 +64,9 @@ class Work:
     awaited_hops: int = 0
     """Those of a tensor group's rings, which nothing runs beside."""
 
+    def add(self, name: str, amount: float) -> None:
+        setattr(self, name, getattr(self, name) + amount)
+
 
 @dataclass
 class Span:

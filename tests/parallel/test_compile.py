@@ -159,6 +159,7 @@ def test_auto_on_gpus_with_the_options_of_the_recipes(tmp_path, name):
         pytest.param("nf4", None, marks=pytest.mark.slow),
         pytest.param("frozen fp8", None, marks=pytest.mark.slow),
         pytest.param("fp8", "selective", marks=pytest.mark.slow),
+        pytest.param("fp8", "full", marks=pytest.mark.slow),
         pytest.param("bf16", None, marks=pytest.mark.slow),
     ],
 )

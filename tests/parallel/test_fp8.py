@@ -7,14 +7,18 @@ from unittest import mock
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from peft import LoraConfig, get_peft_model
 from safetensors import safe_open
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 
 from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ShardingConfig, shard_model
 from hf_fsdp2_trainer.parallel.activation_checkpointing import apply_activation_checkpointing
+from hf_fsdp2_trainer.parallel.compilation import apply_compile
 from hf_fsdp2_trainer.parallel.fp8 import apply_fp8
 from hf_fsdp2_trainer.parallel.fp8_linear import Fp8Linear, convert
 from hf_fsdp2_trainer.runtime import devices
@@ -254,6 +258,29 @@ def test_the_kernel_gives_the_emulated_numbers(trained, mode):
         return [each.grad for each in (inputs, *model.parameters())]
 
     torch.testing.assert_close(gradients(False), gradients(True), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_compiled_backward_pass_repeats_no_search_for_a_scale_and_no_unread_product():
+    """As the planner assumes."""
+    found = []
+
+    def count(graph, _):
+        targets = [node.target for node in graph.graph.nodes]
+        found.append((targets.count(torch.ops.aten.max.default), targets.count(torch.ops.aten._scaled_mm.default)))
+        return make_boxed_func(graph)
+
+    def work():
+        model = nn.Sequential(nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 32)).to("meta", torch.bfloat16)
+        convert(model, [model[0], model[2]], emulate=False)
+        apply_activation_checkpointing([model], "full")
+        backend = aot_autograd(fw_compiler=count, bw_compiler=count, partition_fn=min_cut_rematerialization_partition)
+        apply_compile([model], {"backend": backend})
+        model(torch.empty(16, 32, device="meta", dtype=torch.bfloat16, requires_grad=True)).sum().backward()
+        return found
+
+    # Forward, two inputs and two weights are searched. Backward, two gradients are, and the first product runs again.
+    assert run_ranks(0, work) == [[(4, 2), (2, 4 + 1)]]
 
 
 def test_refusals(monkeypatch):

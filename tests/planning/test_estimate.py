@@ -65,12 +65,13 @@ def test_float8_products_and_their_casts(plans):
     def for_each_weight(plan):
         return (total(plan, "weight_bytes") - total(plain, "weight_bytes")) / (ATTENTION + MLP)
 
-    assert for_each_weight(compiled) == 2 * (2 + 2) + 3  # two reads in each pass, and a write for each product
+    # Two reads forward, one backward, and a write for each product.
+    assert for_each_weight(compiled) == pytest.approx(2 * 3 + 3 - WIDTH * WIDE / (ATTENTION + MLP))
     assert for_each_weight(eager) > 80
-    # Four inputs in both passes and seven gradients are read twice. Each product's side is written.
-    read = 2 * (3 * WIDTH + WIDE) + 5 * WIDTH + 2 * WIDE
-    written = 3 * (6 * WIDTH + WIDE) + 2 * (5 * WIDTH + 2 * WIDE)
-    assert total(compiled, "unfused_bytes") == pytest.approx(TOKENS * (4 * read + written), rel=1e-3)
+    # Four inputs are read three times, and seven gradients twice. Each product's side is written.
+    read = 3 * (3 * WIDTH + WIDE) + 2 * (5 * WIDTH + 2 * WIDE)
+    written = 3 * (6 * WIDTH + WIDE) - WIDE + 2 * (5 * WIDTH + 2 * WIDE)
+    assert total(compiled, "unfused_bytes") == pytest.approx(TOKENS * (2 * read + written), rel=1e-3)
     assert eager.speed().step_seconds > plain.speed().step_seconds
 
 
