@@ -53,6 +53,7 @@ OPTIONS = [
     ("+ `precision: bf16`", ["sharding.precision=bf16"], False),
     ("+ `activation_offload: true`", ["sharding.activation_offload=true"], False),
     ("The default + `cpu_offload: true`", ["sharding.cpu_offload=true"], True),
+    ("+ `micro_batch_tokens: 16384`, the whole step", ["data.micro_batch_tokens=16384"], False),
     ("The default + `lora: {r: 16}`", ["lora={r: 16}"], True),
     ("+ `quantize: nf4`", ["sharding.quantize=nf4"], False),
 ]

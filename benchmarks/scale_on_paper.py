@@ -28,6 +28,12 @@ def titan(gpus, *more):
     return "llama-8b-full", settings, TITAN_H100
 
 
+def titan_70b(*more):
+    """Sixteen examples of 8,192 tokens in each tensor group."""
+    sizes = ["hardware.gpus=256", "data.batch_size=512", "data.max_length=8192", "data.micro_batch_tokens=16384"]
+    return "llama-70b-full", [*sizes, "sharding.tensor_parallel=8", *more], TITAN_H100
+
+
 # Tokens/s a GPU. The recipes compile.
 PUBLISHED = [
     ("torchtune, Llama 3.1 70B LoRA, 8 A100, compiled", 3497 / 8, "llama-70b-lora", TUNE, GPUS["A100"]),
@@ -36,6 +42,8 @@ PUBLISHED = [
     ("The same, compiled, float8", 8532, *titan(8, FLOAT8)),
     ("torchtitan, Llama 3.1 8B, 128 H100, compiled", 6514, *titan(128)),
     ("The same, float8", 8380, *titan(128, FLOAT8)),
+    ("torchtitan, Llama 3.1 70B, 256 H100, tensor groups of 8, compiled", 597.3, *titan_70b()),
+    ("The same, float8", 809.8, *titan_70b(FLOAT8)),
 ]
 
 COUNTS = [8, 16, 32, 64, 128, 256, 512, 1024]

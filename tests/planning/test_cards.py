@@ -9,6 +9,7 @@ import pytest
 from hf_fsdp2_trainer.planning import wording
 from hf_fsdp2_trainer.planning.job import Job
 from hf_fsdp2_trainer.planning.planner import Plan
+from hf_fsdp2_trainer.planning.trace import heaviest_batch
 from hf_fsdp2_trainer.recipe.hardware_config import Hardware
 from hf_fsdp2_trainer.recipe.loading import load_recipe
 from hf_fsdp2_trainer.runtime.errors import UserError
@@ -114,3 +115,16 @@ def test_gpus_that_the_batch_leaves_idle_do_not_shorten_the_step():
     assert "idle for 71% of a step" in wording.warnings(more)[0]
     assert wording.warnings(untraced("hardware.gpus=128", "sharding.context_parallel=4")) == []
     assert "leaves 28 of the 32 GPUs idle" in wording.warnings(untraced("data.batch_size=4"))[0]
+
+
+@pytest.mark.parametrize(
+    ("more", "pixels"),
+    [
+        ([], "pixel_values"),
+        (["data.max_frames=8"], "pixel_values_videos"),
+        (["data.columns={videos: clips}"], "pixel_values_videos"),
+    ],
+)
+def test_video_is_planned_as_video(more, pixels):
+    job = Job.of(load_recipe("qwen2-vl-7b-lora", ["data.max_length=256", *more]))
+    assert [key for key in heaviest_batch(job, packed=True).inputs if key.startswith("pixel")] == [pixels]

@@ -230,6 +230,13 @@ def test_bad_input_gets_a_message_and_no_guess(override, says):
     assert says in err
 
 
+def test_another_quantised_format_is_refused_by_name(tmp_path):
+    AutoConfig.for_model("llama", quantization_config={"quant_method": "awq"}).save_pretrained(tmp_path)
+    code, out, err = plan("llama-8b-full", f"model.name={tmp_path}")
+    assert (code, out) == (2, "")
+    assert "is quantised (awq)" in err
+
+
 def test_a_model_whose_shapes_depend_on_values_is_refused(tmp_path):
     # It sends each expert as many tokens as the router picked for it.
     AutoConfig.for_model("jetmoe", num_hidden_layers=2).save_pretrained(tmp_path)
