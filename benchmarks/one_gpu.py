@@ -10,6 +10,7 @@ take turns. A run that would end after `--minutes` is stopped, and the table has
 import argparse
 import functools
 import importlib.util
+import os
 import random
 import statistics
 import sys
@@ -92,7 +93,7 @@ def take_turns(options, case, deadline):
         if name not in chosen or (left := deadline - time.monotonic()) <= 0:
             continue
         try:
-            runs[name] += Ranks(1, functools.partial(chosen[name], case), gpu=case.gpu).results(timeout=left)
+            runs[name] += Ranks(0, functools.partial(chosen[name], case), gpu=case.gpu).results(timeout=left)
         except AssertionError as error:
             print(
                 f"# {name} {'ran out of time' if time.monotonic() > deadline else f'failed: {error}'}", file=sys.stderr
@@ -122,6 +123,8 @@ def report(runs, tokens):
 def main():
     options = parse()
     deadline = time.monotonic() + options.minutes * 60
+    # With no launcher, the stock Trainer would take every GPU that it sees. With one, it would pay for DDP.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         Ranks(0, functools.partial(write_model, options, folder), gpu=not options.cpu).results()

@@ -1,6 +1,5 @@
 """One run of each contestant of `speed.py`, inside a rank."""
 
-import os
 import tempfile
 import time
 from dataclasses import dataclass
@@ -103,7 +102,7 @@ def peer_arguments_and_model(case, micro_batch, config_class, /, **own):
         **_settings(case),
         **own,
         per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=work.batch_size // micro_batch // int(os.environ["WORLD_SIZE"]),
+        gradient_accumulation_steps=work.batch_size // micro_batch // dist.get_world_size(),
         train_sampling_strategy="sequential",
         activation_checkpointing=case.recompute,
         remove_unused_columns=False,
@@ -116,7 +115,7 @@ def peer_arguments_and_model(case, micro_batch, config_class, /, **own):
         work.model,
         dtype=torch.bfloat16 if case.bf16 and case.lora else torch.float32,
         attn_implementation="flash_attention_2" if flash else "sdpa",
-        distributed_config=native,
+        distributed_config=native if dist.get_world_size() > 1 else None,
     )
     if case.lora:
         transformers.set_seed(42)
