@@ -22,6 +22,7 @@ RENAMED = {
     "peft_layers_to_transform": "lora.layers_to_transform",
     "peft_layers_pattern": "lora.layers_pattern",
     "torch_compile": "sharding.compile",
+    "fp8": "sharding.fp8",
     "num_epochs": "training.num_train_epochs",
     "optimizer": "training.optim",
     "lr_scheduler": "training.lr_scheduler_type",

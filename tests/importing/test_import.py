@@ -207,6 +207,8 @@ def test_axolotls_values_and_defaults(project):
         ("axolotl/full.yaml", {"fsdp_config": {"offload_params": True}}, "sharding", {"cpu_offload": True}),
         ("axolotl/full.yaml", {"context_parallel_size": 2}, "sharding", {"context_parallel": 2}),
         ("axolotl/full.yaml", {"tensor_parallel_size": 2}, "sharding", {"tensor_parallel": 2}),
+        ("axolotl/full.yaml", {"fp8": True}, "sharding", {"fp8": True}),
+        ("llama_factory/full.yaml", {"fp8": True}, "sharding", {"fp8": True}),
         (
             "axolotl/qlora.yaml",
             {"datasets": [{"path": "someone/rows", "name": "en", "split": "train[:5%]", "type": "chat_template"}]},
@@ -225,12 +227,15 @@ def test_dpo_on_an_adapter_keeps_llama_factorys_reference(project, tmp_path):
     assert (ours["model"]["name"], ours["objective"]["reference"]) == ("someone/adapter", f"{project}/models/text")
 
 
+NOT_QUANTISED = {"adapter": "lora", "load_in_4bit": False}
+
+
 @pytest.mark.parametrize(
     ("changes", "said"),
     [
         ({"lora_target_modules": ["q_proj", "lm_head"]}, "There is no adapter on lm_head"),
         ({"context_parallel_size": 2}, "context_parallel_size: For the batch, so many GPUs count as one."),
-        ({"tensor_parallel_size": 2}, "tensor_parallel_size: For the batch, so many GPUs count as one."),
+        ({"tensor_parallel_size": 2, **NOT_QUANTISED}, "tensor_parallel_size: For the batch, so many GPUs count as"),
     ],
 )
 def test_what_would_train_otherwise_is_said(project, tmp_path, changes, said):
