@@ -3,6 +3,8 @@
 #
 #   sbatch --nodes=4 configs/slurm.sbatch RECIPE [key=value ...]
 #
+# With --check before RECIPE, it runs `hf-fsdp2 check` on the nodes in place of training.
+#
 # Submit it with the environment active. training.output_dir must be on a file system that all nodes share.
 # Run `hf-fsdp2 prepare RECIPE` first, so that no GPU waits for a download.
 
@@ -20,6 +22,12 @@
 #SBATCH --signal=USR1@900
 
 set -u
+
+export HF_FSDP2_MODULE=hf_fsdp2_trainer.train
+if [[ ${1:-} == --check ]]; then
+    HF_FSDP2_MODULE=hf_fsdp2_trainer.check
+    shift
+fi
 
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export MASTER_ADDR
@@ -40,7 +48,7 @@ trap : USR1  # it is for the ranks
 srun --wait=120 bash -c '
     export RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS
     export LOCAL_RANK=$SLURM_LOCALID LOCAL_WORLD_SIZE=$((SLURM_NTASKS / SLURM_NNODES))
-    exec python -m hf_fsdp2_trainer.train "$@"
+    exec python -m "$HF_FSDP2_MODULE" "$@"
 ' rank "$@"
 code=$?
 # SIGUSR1 came while Python was still starting.
@@ -49,7 +57,7 @@ if [[ $code == $((128 + $(kill -l USR1))) ]]; then
 fi
 
 # 75 is "stopped and resumable". Any other failure would only happen again.
-if [[ $code == 75 && $terminated == false ]]; then
+if [[ $code == 75 && $terminated == false && $HF_FSDP2_MODULE == *.train ]]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit $code

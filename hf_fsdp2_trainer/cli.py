@@ -16,12 +16,13 @@ _ON_A_RECIPE = {
     "plan": ("will it fit?", ("fit", "json")),
     "inspect": ("what will the model see and learn?", ("limit", "json")),
     "prepare": ("download and tokenise, with no GPU", ()),
+    "check": ("prove this machine or cluster before a long run", ("nproc", "json")),
     "train": ("train, or go on from the last checkpoint", ("nproc",)),
     "evaluate": ("answer and score data.eval with model.name", ("nproc", "json")),
 }
 # The faults of standard output that are no failure. A run goes on without its log, and the JSON of `evaluate` is
 # its result. The other commands only print there, for a reader that may have had enough, such as `| head`.
-_HARMLESS: dict[str, output.Faults] = {"train": OSError, "evaluate": ()}
+_HARMLESS: dict[str, output.Faults] = {"train": OSError, "evaluate": (), "check": ()}
 
 
 def _count(text: str, least: int = 1) -> int:
@@ -54,7 +55,8 @@ def _parser() -> argparse.ArgumentParser:
     recipes.add_argument("name", nargs="?", metavar="NAME")
     for name, (purpose, flags) in _ON_A_RECIPE.items():
         command = commands.add_parser(name, help=purpose, description=purpose)
-        command.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a bundled recipe's name")
+        optional: dict[str, Any] = {"nargs": "?"} if name == "check" else {}
+        command.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a bundled recipe's name", **optional)
         command.add_argument(
             "overrides", nargs="*", default=[], metavar="key=value", help="such as training.max_steps=10"
         )
@@ -84,8 +86,13 @@ def _run(arguments: list[str]) -> int:
         return import_module(f".commands.{'import_config' if name == 'import' else name}", __package__).run(**options)
 
     from .recipe.loading import load_recipe
+    from .recipe.no_recipe import without_file
 
-    recipe = load_recipe(options.pop("recipe"), [*options.pop("overrides"), *rest])
+    words = [word for word in (options.pop("recipe"), *options.pop("overrides"), *rest) if word is not None]
+    if name == "check" and (not words or ("=" in words[0] and not os.path.isfile(words[0]))):
+        recipe = without_file(words)
+    else:
+        recipe = load_recipe(words[0], words[1:])
     if "nproc" in options:
         count = options.pop("nproc")
         if not launch.is_launched():

@@ -14,7 +14,7 @@ def repeated(names):
 
 
 def test_no_two_modules_or_classes_share_a_name():
-    assert repeated(path.stem for path in FILES) == {"__init__", "train"}  # both `train` are that command
+    assert repeated(path.stem for path in FILES) == {"__init__", "train", "check"}  # each pair is one command
     trees = [ast.parse(path.read_text()) for path in FILES]
     assert not repeated(node.name.lstrip("_") for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
 

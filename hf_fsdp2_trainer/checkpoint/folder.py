@@ -32,6 +32,13 @@ VISIBLE_SECONDS = 10.0
 _LOCK, _RECORD, _SAVING, _DELETING = "_lock", "_run.json", "_saving-", "_deleting"
 
 
+def look_again(path: Path) -> None:
+    """Have NFS forget which names were not in this folder, or on the way to it."""
+    for folder in (*reversed(path.absolute().parents), path):
+        with contextlib.suppress(OSError):
+            os.close(os.open(folder, os.O_RDONLY))
+
+
 class RunFolder:
     """Methods are for rank 0 unless they say that they are collective."""
 
@@ -110,9 +117,7 @@ class RunFolder:
 
     def _check_shared(self, token: str) -> None:
         def sees_lock() -> bool:
-            for folder in (*reversed(self.path.absolute().parents), self.path):
-                with contextlib.suppress(OSError):
-                    os.close(os.open(folder, os.O_RDONLY))  # makes NFS look again
+            look_again(self.path)
             with contextlib.suppress(OSError):
                 return lock.has_token(self.path / _LOCK, token)
             return False

@@ -26,7 +26,7 @@ Place = tuple[str, Shape, Shape]
 """A box of a tensor: its file, its first element and its shape."""
 
 
-class Group(NamedTuple):
+class CutAlike(NamedTuple):
     """Tensors of which one rank holds the same boxes."""
 
     names: bytes
@@ -41,7 +41,7 @@ def shard_name(rank: int, number: int) -> str:
     return f"shard-{rank:05}{f'-{number}' if number else ''}.safetensors"
 
 
-def groups_of(pieces: Mapping[str, tuple[Shape, torch.dtype, Region]], rank: int) -> list[Group]:
+def groups_of(pieces: Mapping[str, tuple[Shape, torch.dtype, Region]], rank: int) -> list[CutAlike]:
     alike = defaultdict(list)
     for name, kind in pieces.items():
         alike[kind].append(name)
@@ -51,11 +51,11 @@ def groups_of(pieces: Mapping[str, tuple[Shape, torch.dtype, Region]], rank: int
             (shard_name(rank, number), corner(whole), tuple(side.stop - side.start for side in whole))
             for number, (whole, _) in enumerate(region.boxes())
         ]
-        groups.append(Group(zlib.compress(json.dumps(names).encode()), shape, str(dtype).partition(".")[2], boxes))
+        groups.append(CutAlike(zlib.compress(json.dumps(names).encode()), shape, str(dtype).partition(".")[2], boxes))
     return groups
 
 
-def merged(groups: list[Group]) -> bytes:
+def merged(groups: list[CutAlike]) -> bytes:
     """The index, from the groups of all ranks. They must add up to each tensor."""
     boxes: dict[tuple[bytes, Shape, str], list[Place]] = defaultdict(list)
     for group in groups:

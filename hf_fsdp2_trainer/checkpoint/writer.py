@@ -27,7 +27,7 @@ from ..runtime.region import Region, local
 from ..weights.model_files import Files, to_json
 from ..weights.stored import Stored, corner, flush_folder, held, write_file, write_safetensors
 from .format import FORMAT_VERSION, MANIFEST, OFFSETS, RUN, SHARDING_INFO
-from .shard_index import INDEX, Group, groups_of, merged, shard_name
+from .shard_index import INDEX, CutAlike, groups_of, merged, shard_name
 
 
 class Piece:
@@ -47,7 +47,7 @@ def own_pieces(tensors: Mapping[str, torch.Tensor]) -> dict[str, Piece]:
     }
 
 
-def _write_shards(folder: Path, pieces: Mapping[str, Piece]) -> tuple[dict[str, Any], list[Group], int]:
+def _write_shards(folder: Path, pieces: Mapping[str, Piece]) -> tuple[dict[str, Any], list[CutAlike], int]:
     """The manifest's entries, the index's, and the oldest format that has such pieces.
 
     A file holds one box of each tensor, so a rank whose region is several boxes writes several files.

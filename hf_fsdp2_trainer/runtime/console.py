@@ -2,7 +2,8 @@
 
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import IO, Any, cast
 
 from rich.console import Console
@@ -46,8 +47,23 @@ def is_main() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+_held: list[list[str]] = []
+
+
+@contextmanager
+def held_back() -> Iterator[list[str]]:
+    """Inside, what would be said goes in this list. Errors are still shown."""
+    _held.append([])
+    try:
+        yield _held[-1]
+    finally:
+        _held.pop()
+
+
 def say(text: str, style: str | None = None) -> None:
-    if is_main():
+    if _held:
+        _held[-1].append(text)
+    elif is_main():
         console.print(printable(text), style=style)
 
 

@@ -1,0 +1,1 @@
+"""Proving a machine or a cluster before a long run. Each check is collective, and gives all ranks one finding."""
