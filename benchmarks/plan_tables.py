@@ -37,6 +37,7 @@ RECIPES = {
     "qwen2-vl-72b-lora": "LoRA, bf16 base",
     "qwen2-vl-72b-lora-32k": "LoRA, 32,768 tokens of video an example",
     "qwen3-30b-a3b-full": "mixture of experts, mixed precision, AdamW",
+    "qwen3-235b-a22b-full": "expert parallelism, bf16 with stochastic rounding, 8-bit states",
     "qwen3-235b-a22b-lora": "LoRA on attention and experts",
     "gpt-oss-120b-lora": "LoRA on attention and experts",
     "llama-8b-full": "mixed precision, AdamW",

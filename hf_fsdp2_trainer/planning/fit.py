@@ -302,10 +302,10 @@ class Search:
             return []
         hardware, replicas = plan.job.hardware, plan.job.sharding.replicas
         shards = sum(plan.breakdown[kind] for kind in (WEIGHTS, GRADIENTS, OPTIMIZER))
+        smallest = math.lcm(hardware.gpus_per_node, plan.job.sharding.expert_parallel)
         counts = [
             replicas * 2**power
             for power in range(1, 8)
-            if hardware.gpus % (replicas * 2**power * hardware.gpus_per_node) == 0
-            and shards * (2**power - 1) < plan.spare_bytes
+            if hardware.gpus % (replicas * 2**power * smallest) == 0 and shards * (2**power - 1) < plan.spare_bytes
         ]
         return [*({_REPLICAS: count} for count in counts), {_RESHARD: False}]

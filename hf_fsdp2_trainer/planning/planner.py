@@ -51,6 +51,16 @@ class Plan:
         """Of DPO's reference pass."""
         return trace(self.job.of_reference(), scoring=True) if self.job.objective.name == "dpo" else None
 
+    @cached_property
+    def balanced(self) -> Trace:
+        """For the speed. Tokens travel as far as in `trace`, but every rank's experts have the same work."""
+        return trace(self.job, load=1) if self.job.sharding.expert_parallel > 1 else self.trace
+
+    @cached_property
+    def balanced_reference(self) -> Trace | None:
+        divided = self.reference and self.job.sharding.expert_parallel > 1
+        return trace(self.job.of_reference(), scoring=True, load=1) if divided else self.reference
+
     def _peak(self, *, on_host: bool) -> dict[str, int]:
         """Another model as the reference has the memory to itself, and may need more than training does."""
         traces = filter(None, [self.trace, self.reference if self.job.objective.reference else None])
@@ -145,6 +155,6 @@ class Plan:
 
     def speed(self, gpu: Gpu | None = None, batch: Batch | None = None, trace: Trace | None = None) -> Speed:
         """On the job's GPU. Settings for a job that names none are ranked on an H100."""
-        hardware, trace = self.job.hardware, trace or self.trace
+        hardware, trace = self.job.hardware, trace or self.balanced
         gpu = gpu or hardware.card or GPUS["H100"]
         return estimate(trace.spans, batch or self.batch, hardware, gpu, compiled=trace.compiled)

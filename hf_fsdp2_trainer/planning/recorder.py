@@ -58,14 +58,21 @@ class Recorder(TorchDispatchMode):
         self._live: dict[int, tuple[Allocation, Any]] = {}
         self._resizable: set[int] = set()
         self.on_host = False  # whether new tensors are the host's
+        self.eager: set[str] = set()  # the passes of a module that is never compiled, while they run
 
     @property
     def phase(self) -> str:
         return self.spans[-1].phase
 
+    @property
+    def _stays_eager(self) -> bool:
+        """With gradients on in a backward pass, checkpointing is computing the rest of the block again."""
+        return "forward" in self.eager or ("backward" in self.eager and not torch.is_grad_enabled())
+
     def begin(self, span: Span) -> None:
         self._look_for_resizes()
         self._casts.begin()
+        self.eager.clear()
         self.spans.append(span)
 
     def finish(self) -> list[Span]:
@@ -223,7 +230,7 @@ class Recorder(TorchDispatchMode):
         costs = [(kind, cost), *(self._casts.writes(factors[:2]) if in_float8 else ())]
         for each in costs:
             work.add(*each)
-        if self._compiled and self.spans[-1].in_block:
+        if self._compiled and self.spans[-1].in_block and not self._stays_eager:
             self._unread[self._allocation(outputs[0])] = work, costs
 
     def _count_bytes(self, inputs: Any, outputs: Any, *, by_weights: bool) -> None:
@@ -241,6 +248,9 @@ class Recorder(TorchDispatchMode):
                 self._borrow(GATHERED, read)
         elif by_weights:
             work.weight_bytes += moved
+            work.launches += 1
+        elif self._stays_eager:
+            work.unfused_bytes += moved
             work.launches += 1
         else:
             work.memory_bytes += moved

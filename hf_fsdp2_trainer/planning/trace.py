@@ -16,13 +16,14 @@ from ..data.batch.pair_steps import as_pairs, as_two_rows
 from ..data.batch.prefixes import SharedPrefixes
 from ..data.types import Example
 from ..models import nf4
-from ..models.experts import active_shares
+from ..models.experts import active_shares, expert_layers
 from ..models.families import worst_case
 from ..models.names import own_weight
 from ..models.tower_attention import attend_over_all_images
 from ..optim.adamw import DEVICE_PIECE
 from ..parallel import gradients
 from ..parallel.assembly import assemble
+from ..parallel.expert import assuming_load, expert_group_sizes
 from ..parallel.mlp_chunks import why_not_chunkable
 from ..parallel.sharded_model import ShardedModel
 from ..parallel.tensor_plan import tensor_plan
@@ -41,6 +42,8 @@ from .shrink import part_of_stack, shrink, unshrunk
 from .timeline import GRADIENTS, OPTIMIZER, WEIGHTS, Span, Work
 
 _MEDIA = {"pixel_values_videos": "video", "pixel_values": "images"}
+WORST_LOAD = 2
+"""Under expert parallelism, the busiest rank's experts get so many times an even share of the routers' choices."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ class Trace:
     """For each setting that splits weights among ranks, the sizes that the model takes."""
 
 
-def trace(job: Job, *, gpu: bool = True, whole: bool = False, scoring: bool = False) -> Trace:
+def trace(job: Job, *, gpu: bool = True, whole: bool = False, scoring: bool = False, load: int = WORST_LOAD) -> Trace:
     """Load, two micro-batches, clipping and the optimizer, on the first of the job's ranks.
 
     Without `gpu` it is traced as a CPU would run it. With `whole`, no block stands for others. With
@@ -80,7 +83,7 @@ def trace(job: Job, *, gpu: bool = True, whole: bool = False, scoring: bool = Fa
     try:
         small = unshrunk(job) if whole else shrink(job)
         config, sharding = small.config, replace(sharding, checkpointed_blocks=small.checkpointed_blocks)
-        with fake_cluster(job.hardware.gpus, sharding, job.hardware.ranks_per_node) as layout:
+        with fake_cluster(job.hardware.gpus, sharding, job.hardware.ranks_per_node) as layout, assuming_load(load):
             sharded = assemble(
                 config, sharding, layout, peft_config=adapters, packed=True, freeze=job.model.freeze, source=source
             )
@@ -126,6 +129,8 @@ def _record(job: Job, sharded: ShardedModel, counts: dict[str, list[int]], gpu: 
     for weight in trained:
         weight.register_post_accumulate_grad_hook(lambda weight: recorder.keep_gradient(weight.grad))
     _mark_spans(recorder, sharded, stand_ins)
+    for layer in expert_layers(model).values() if job.sharding.expert_parallel > 1 else ():
+        _mark_eager(recorder, layer.module)
 
     tokens = sum(batch.lengths)
     step = Step([batch, second], 2, 2 * tokens, 2 * tokens)
@@ -154,7 +159,7 @@ def _splits(job: Job, model: nn.Module) -> dict[str, list[int]]:
     tensor = [1]
     with suppress(UserError):
         tensor = [1] if why_not_splittable(model) else tensor_plan(model, fp8=job.sharding.fp8).sizes
-    return {"sharding.tensor_parallel": tensor}
+    return {"sharding.tensor_parallel": tensor, "sharding.expert_parallel": expert_group_sizes(model)}
 
 
 def _record_training(
@@ -219,6 +224,23 @@ def _load_largest(recorder: Recorder, weights: Iterable[Any]) -> None:
     rows = torch.empty(Region.of(weight, nf4.source_shape(weight)).shape, dtype=torch.bfloat16)
     recorder.on_host = False
     assign(weight, rows)
+
+
+def _mark_eager(recorder: Recorder, module: nn.Module) -> None:
+    """Say when a module runs that stays eager in a compiled block."""
+
+    def enter(module: nn.Module, inputs: Any) -> None:
+        recorder.eager.add("forward")
+        if inputs[0].requires_grad:
+            inputs[0].register_hook(lambda _: recorder.eager.discard("backward"))
+
+    def leave(module: nn.Module, inputs: Any, output: Any) -> None:
+        recorder.eager.discard("forward")
+        if output is not None and output.requires_grad:
+            output.register_hook(lambda _: recorder.eager.add("backward"))
+
+    module.register_forward_pre_hook(enter)
+    module.register_forward_hook(leave, always_call=True)  # checkpointing stops its second pass by raising
 
 
 def _mark_spans(recorder: Recorder, sharded: ShardedModel, stand_ins: dict[nn.Module, int]) -> None:

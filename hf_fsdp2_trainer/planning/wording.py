@@ -11,6 +11,7 @@ from .fit import CHANGES_NUMBERS
 from .job import Overrides
 from .planner import LONGEST_SHARE, Plan
 from .timeline import ACTIVATIONS, GATHERED, GRADIENTS, OPTIMIZER, WEIGHTS
+from .trace import WORST_LOAD
 
 _SHARDS = (WEIGHTS, GRADIENTS, OPTIMIZER)
 
@@ -36,13 +37,16 @@ def as_json(plan: Plan) -> dict[str, Any]:
 
 
 def _estimate(plan: Plan) -> dict[str, Any]:
-    speed, steps = plan.speed(), plan.job.args.max_steps
-    reference = {"reference_seconds": plan.speed(trace=plan.reference).step_seconds} if plan.reference else {}
+    speed, steps, scoring = plan.speed(), plan.job.args.max_steps, plan.balanced_reference
+    divided = plan.job.sharding.expert_parallel > 1
+    crowded = {"worst_routing_seconds": plan.speed(trace=plan.trace).step_seconds} if divided else {}
+    reference = {"reference_seconds": plan.speed(trace=scoring).step_seconds} if scoring else {}
     hours = (speed.step_seconds + sum(reference.values())) / 3600
     return {
         "gpu": plan.job.hardware.gpu_name,
         **asdict(speed),
         **reference,
+        **crowded,
         "hours_per_100m_tokens": 1e8 / plan.batch.tokens * hours,
         "hours": steps * hours if steps > 0 else None,
     }
@@ -54,6 +58,10 @@ def describe(plan: Plan) -> str:
     mesh = f" as {replicas} replicas of {hardware.gpus // replicas}" if replicas > 1 else ""
     if job.sharding.tensor_parallel > 1:
         mesh += f" in tensor groups of {job.sharding.tensor_parallel}"
+    if job.sharding.expert_parallel > 1:
+        mesh += (
+            f" {'and' if job.sharding.tensor_parallel > 1 else 'in'} expert groups of {job.sharding.expert_parallel}"
+        )
     group = job.sharding.group_size
     shared = f", each spread over {group:,} GPUs" if group > 1 else ""
     images = f", filled with {trace.media}" if trace.media else ""
@@ -74,6 +82,8 @@ def describe(plan: Plan) -> str:
         "Traffic": f"{traffic}, for each GPU and step" if traffic else "none",
         "Speed": _speed(plan),
     }
+    if job.sharding.expert_parallel > 1:
+        facts["Routing"] = _routing(plan)
     return "\n".join(
         [
             f"{job.model.name}: {trace.parameters:,} parameters{active}, {trace.trainable_parameters:,} trained",
@@ -88,6 +98,18 @@ def describe(plan: Plan) -> str:
             verdict(plan),
             *(f"warning: {text}" for text in warnings(plan)),
         ]
+    )
+
+
+def _routing(plan: Plan) -> str:
+    worst = (
+        "memory and traffic are for the worst planned, in which every token goes to as many GPUs as it can, and one "
+        f"GPU's experts get {WORST_LOAD} times their share"
+    )
+    if plan.job.hardware.gpu is None:
+        return worst
+    return (
+        f"{worst}. The speed is for even shares; at the worst, {_estimate(plan)['worst_routing_seconds']:.1f} s a step"
     )
 
 

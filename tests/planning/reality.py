@@ -13,6 +13,8 @@ import tempfile
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
+from safetensors.torch import load_file, save_file
+
 from hf_fsdp2_trainer import FSDP2Trainer
 from hf_fsdp2_trainer.planning.job import Job
 from hf_fsdp2_trainer.planning.timeline import peak
@@ -25,6 +27,9 @@ from tests.tiny_vision import picture, row, save_vision_model
 # Eight blocks, so that one of the planner's six stands for three.
 BODY = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 8}
 ON_EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+# Of 16 experts on four ranks. Every token goes to every rank, and the first gets twice its share.
+WORST_ROUTING = [0, 1, 2, 3, 4, 8, 12, 13]
+CHOICES = {"experts": 4, "crowded": len(WORST_ROUTING)}
 SIDES = (15 * 28, 5 * 28)  # pictures of 225 and 25 tokens, as in the planner's worst case for 256
 # With no role headers, which would take tokens that the worst case gives to pictures.
 BARE_TEMPLATE = (
@@ -68,6 +73,9 @@ CASES = [
     Case("text", 4, "full", "mixed", more=("sharding.tensor_parallel=2",)),
     Case("text", 2, "none", "fp32", lora=True, more=("sharding.tensor_parallel=2",)),
     Case("vision", 2, "selective", "mixed", more=("sharding.tensor_parallel=2",)),
+    Case("crowded", 4, "full", "mixed", more=("sharding.expert_parallel=4",)),
+    Case("crowded", 4, "none", "fp32", lora=True, more=("sharding.expert_parallel=4",)),
+    Case("crowded", 8, "full", "mixed", more=("sharding.expert_parallel=4", "sharding.mlp_chunk_tokens=256")),
 ]
 
 
@@ -94,16 +102,18 @@ def write_recipe(folder, case, scale=1):
     else:
         vocabulary = {"vocab_size": 128256} if case.model == "vocabulary" else {}
         heads = {"num_attention_heads": 4 * scale, "num_key_value_heads": 2 * scale, "head_dim": 32}
-        if case.model == "experts":
-            body |= {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 96 * scale}
+        if case.model in CHOICES:
+            body |= {"num_experts": 16, "num_experts_per_tok": CHOICES[case.model], "moe_intermediate_size": 96 * scale}
             save_model(folder / "model", "qwen3_moe", **body, **heads, output_router_logits=True)
+            if case.model == "crowded":
+                route_to(folder / "model", WORST_ROUTING)
         else:
             save_model(folder / "model", **body, **vocabulary, **heads)
         example = {"prompt": "Where?", "completion": "a red fox ran up " * 250}
     data["train"] = str(write_jsonl(folder / "train.jsonl", [example] * 4 * case.ranks))
     recipe = {
         "model": model,
-        "lora": {"r": 8, **(ON_EXPERTS if case.model == "experts" else {})} if case.lora else None,
+        "lora": {"r": 8, **(ON_EXPERTS if case.model in CHOICES else {})} if case.lora else None,
         "data": data,
         "sharding": {"activation_checkpointing": case.checkpointing, "precision": case.precision},
         "training": {"output_dir": str(folder / "out"), "save_strategy": "no", "dataloader_num_workers": 0},
@@ -111,6 +121,16 @@ def write_recipe(folder, case, scale=1):
     }
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
     return load_recipe(folder / "recipe.yaml", case.more)
+
+
+def route_to(folder, experts):
+    """Through a feature that every token has, and that the routers take for a bias."""
+    weights = load_file(folder / "model.safetensors")
+    weights["model.embed_tokens.weight"][:, 0] = 1000
+    for name in [name for name in weights if name.endswith("mlp.gate.weight")]:
+        weights[name][:, 0] = 0
+        weights[name][experts, 0] = 1
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
 def planned(recipe, gpu=False):

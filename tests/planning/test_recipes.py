@@ -29,6 +29,7 @@ GPUS = {
     "llama-70b-full-1node-128k": 8,
     "qwen2-vl-72b-lora-32k": 8,
     "qwen3-30b-a3b-full": 8,
+    "qwen3-235b-a22b-full": 32,
     "qwen3-235b-a22b-lora": 16,
     "gpt-oss-120b-lora": 8,
     "llama-8b-full": 2,
@@ -91,6 +92,8 @@ def test_it_fits_at_its_real_size(name):
         assert plan["traffic_bytes"]["reduce_scatter"] == pytest.approx(31 * shard, rel=1e-3)
     if waits := re.search(r"waits? on the network for (\d+)%", header):
         assert plan["estimate"]["waiting_share"] == pytest.approx(int(waits[1]) / 100, abs=0.02)
+    if name == "qwen3-235b-a22b-full":
+        assert plan["estimate"]["waiting_share"] < 0.15
     if name == "llama-70b-full-offload":  # 16 bytes for each weight to train, and 12 more to save
         assert plan["breakdown"]["weights"] == plan["breakdown"]["optimizer"] == 0
         assert 28 < plan["host_bytes"] * 8 / plan["parameters"] < 31
@@ -133,6 +136,7 @@ def test_each_trains_with_a_tiny_model_and_data(tmp_path, family):
             own = long if name.endswith("k") else []
             own = [f"data.train={pairs}", f"data.eval={pairs}"] if "dpo" in name else own
             own = ["sharding.tensor_parallel=2"] if name.endswith("128gpu") else own
+            own = ["sharding.expert_parallel=2"] if name == "qwen3-235b-a22b-full" else own
             trainer = FSDP2Trainer.from_recipe(name, [*swaps, *own, f"training.output_dir={tmp_path / name}"])
             trainer.run_to_end()
             trainer.close()
