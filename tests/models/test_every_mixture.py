@@ -1,12 +1,15 @@
 """Every architecture of the installed transformers that has experts, against the stock model."""
 
+import copy
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
+from hf_fsdp2_trainer import ShardingConfig, shard_model
 from hf_fsdp2_trainer.models.experts import expert_layers, experts_per_token
 from tests import architectures, reference, sweep, tiny
 from tests.ranks import run_ranks
@@ -58,3 +61,23 @@ def test_the_balancing_loss_is_the_stock_one_on_each_example(tmp_path, name):
     else:
         (outcome,) = run_ranks(1, work)
         assert outcome.status in ("packed", "unpacked"), outcome
+
+
+@pytest.mark.parametrize("name", [*whose_source_has("@use_experts_implementation"), "llama4_text"])
+def test_divided_experts_give_the_stock_gradients(name):
+    stock, batches = architectures.tiny_model(name), [torch.arange(3, 11)[None], torch.arange(20, 25)[None]]
+    if not (layers := expert_layers(stock)) or any(layer.count % 2 for layer in layers.values()):
+        pytest.skip("its tiny model has no even number of experts")
+
+    def work():
+        sharding = ShardingConfig(expert_parallel=2, activation_checkpointing="none")
+        model = shard_model(copy.deepcopy(stock), sharding)
+        model(input_ids=batches[dist.get_rank()], use_cache=False).logits.square().mean().backward()
+        for ids in batches:
+            (stock(input_ids=ids, use_cache=False).logits.square().mean() / 2).backward()
+        wanted = {key: weight.grad for key, weight in stock.named_parameters() if weight.grad is not None}
+        found = {key: model.get_parameter(key).grad for key in wanted if wanted[key].ndim}
+        error = torch.nn.utils.get_total_norm([grad.full_tensor() - wanted[key] for key, grad in found.items()])
+        assert error <= 1e-5 * torch.nn.utils.get_total_norm(wanted.values())
+
+    run_ranks(2, work)

@@ -1,13 +1,17 @@
 """`sharding.expert_parallel` on four ranks, against the unsharded model."""
 
+import random
+
 import pytest
+import torch
 from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 
 from hf_fsdp2_trainer.models.experts import ExpertLayer
 from hf_fsdp2_trainer.parallel.sharded_model import ShardedModel
-from tests import expert_reference
+from tests import expert_reference, tiny_vision
 from tests.parallel.layouts import assert_as_unsharded, build
+from tests.parallel.test_context import MODES
 from tests.parallel.test_tensor import draw_steps, save
 from tests.ranks import run_ranks
 from tests.trainer import test_mixtures_of_experts as mixtures
@@ -95,3 +99,61 @@ def test_what_cannot_be_divided_is_refused_before_any_weight_is_read(tmp_path, m
                 build(folder, draw_steps(0), **settings)
 
     run_ranks(4, work)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [3, 6])
+def test_any_layout(tmp_path, ranks):
+    cases = []
+    for seed in range(5):
+        draw = random.Random(100 * ranks + seed)
+        size = draw.choice([each for each in (2, 3, 6) if ranks % each == 0])
+        experts, folder = size * draw.choice([1, 3]), tmp_path / str(seed)
+        if seed % 2:
+            save_gpt_oss(folder, num_local_experts=experts)
+        else:
+            save(folder, "qwen3_moe", num_experts=experts)
+        settings = {
+            "expert_parallel": size,
+            "context_parallel": draw.choice([1, 1, 3]),
+            "replicas": draw.choice([1, ranks // size]),
+            "activation_checkpointing": draw.choice(MODES),
+            "mlp_chunk_tokens": draw.choice([None, 20]),
+            "lora": draw.choice([None, lora()]),
+        }
+        cases.append((folder, seed, settings | {"tokens": -(-40 // settings["context_parallel"])}))
+
+    def work():
+        for folder, seed, settings in cases:
+            assert_as_unsharded(folder, draw_steps(seed), **settings)
+
+    run_ranks(ranks, work)
+
+
+@pytest.mark.slow
+def test_with_images(tmp_path):
+    folder = tiny_vision.save_vision_model(tmp_path / "model", "qwen3_vl_moe")
+    steps = [[row for name, row in tiny_vision.mixed_rows(tmp_path).items() if name not in ("video", "both")]]
+    run_ranks(2, lambda: assert_as_unsharded(folder, steps, expert_parallel=2) and None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "settings"),
+    [
+        ("aot_eager", {"mlp_chunk_tokens": 16, "tensor_parallel": 2}),
+        ("aot_eager", {"activation_checkpointing": "selective", "lora": lora()}),
+        ("inductor", {}),
+    ],
+    ids=["chunks and tensor", "selective lora", "inductor"],
+)
+def test_the_rest_of_a_block_is_compiled(tmp_path, backend, settings):
+    folder = save(tmp_path, "qwen3_moe", **QWEN, mlp_only_layers=[])
+
+    def work():
+        check(folder, expert_parallel=2, compile=True, training={"torch_compile_backend": backend}, **settings)
+        counters = torch._dynamo.utils.counters
+        return counters["stats"]["unique_graphs"], dict(counters["graph_break"])
+
+    for graphs, breaks in run_ranks(2, work):
+        assert (3 <= graphs <= 6, breaks) == (True, {}), graphs  # attention, the norms and the router
