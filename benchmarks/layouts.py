@@ -17,6 +17,8 @@ HEADER = ["Job", "Layout", "Gathered, GiB", "Peak, GiB", "Step, s", "Idle", "Wai
 
 WIDE = ["hardware.gpus=128"]
 TENSOR = ["sharding.tensor_parallel=8"]
+MIXTURE, WHOLE = "qwen3-235b-a22b-full", "sharding.expert_parallel=1"
+SMALL_BATCH = ["data.batch_tokens=115000", "data.micro_batch_tokens=4096"]
 
 # For each job, its layouts: what to call one, its recipe, and overrides.
 JOBS = {
@@ -33,6 +35,18 @@ JOBS = {
     "Llama 70B LoRA, examples of 131,072 tokens, 8 GPUs": [
         ("context 8 (the recipe)", "llama-70b-lora-128k", []),
         ("tensor 8", "llama-70b-lora-128k", [*TENSOR, "sharding.context_parallel=1"]),
+    ],
+    "Qwen3-235B, 460,000 tokens a step, 32 GPUs": [
+        ("plain FSDP", MIXTURE, [WHOLE]),
+        ("plain FSDP, micro-batches of 4,096", MIXTURE, [WHOLE, "data.micro_batch_tokens=4096"]),
+        ("plain FSDP, activations offloaded", MIXTURE, [WHOLE, "sharding.activation_offload=true"]),
+        ("expert 4 (the recipe)", MIXTURE, []),
+        ("expert 8", MIXTURE, ["sharding.expert_parallel=8"]),
+        ("expert 32, across nodes", MIXTURE, ["sharding.expert_parallel=32"]),
+    ],
+    "Qwen3-235B, 115,000 tokens a step, 32 GPUs": [
+        ("plain FSDP", MIXTURE, [WHOLE, *SMALL_BATCH]),
+        ("expert 8", MIXTURE, ["sharding.expert_parallel=8", *SMALL_BATCH]),
     ],
 }
 

@@ -16,6 +16,7 @@ data:
 sharding:
   precision: bf16  # weights and gradients too; updates are rounded stochastically
   expert_parallel: 4  # a GPU gathers 32 of a block's experts, and tokens travel inside the node
+  compile: auto  # on a GPU, where a compiler is found
 training:
   output_dir: out/qwen3-235b-a22b-full
   optim: adamw_torch_8bit

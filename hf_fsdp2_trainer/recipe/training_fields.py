@@ -61,7 +61,7 @@ _NO_DDP = "It tunes DDP, which does not run here. Leave it out."
 _NO_LIGER = "Liger rewrites the model's code. The loss is chunked already; for fused kernels, use compilation."
 REFUSED = {
     "deepspeed": "FSDP2 does the sharding. Leave it out; for ZeRO-Offload, use sharding.cpu_offload.",
-    "parallelism_config": "Use sharding.replicas, sharding.context_parallel and sharding.tensor_parallel.",
+    "parallelism_config": "Use sharding.replicas, context_parallel, tensor_parallel and expert_parallel.",
     "fp16": "There is no loss scaling over shards. Use bf16 (sharding.precision=mixed), or fp32.",
     "fp16_full_eval": "It would cast the shards for good. Evaluation computes as training does.",
     "bf16_full_eval": "It would cast the shards for good. Evaluation computes as training does.",

@@ -24,7 +24,7 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
 MODELS = {"llama": SHAPE | {"tie_word_embeddings": True}, "qwen3_moe": SHAPE | EXPERTS}
 KEYS = {
     "llama": ("replicas", "context_parallel", "tensor_parallel"),
-    "qwen3_moe": ("replicas", "context_parallel", "tensor_parallel"),
+    "qwen3_moe": ("replicas", "context_parallel", "tensor_parallel", "expert_parallel"),
 }
 EIGHT_BIT = "training.optim=adamw_torch_8bit"
 # With how closely two layouts agree. In bf16 they round their sums differently.

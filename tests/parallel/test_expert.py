@@ -67,6 +67,7 @@ def test_one_rank_gets_every_token_and_the_others_none(tmp_path, monkeypatch):
     assert run_ranks(4, work) == [(False, 0), (True, 2 * 16), (False, 0), (False, 0)]
 
 
+@pytest.mark.slow
 def test_beside_other_layouts_and_options(tmp_path):
     qwen = save(tmp_path / "qwen", "qwen3_moe", **QWEN)
     two = save_gpt_oss(tmp_path / "two", num_local_experts=2)  # FSDP then cuts through a rank's one expert

@@ -26,6 +26,17 @@ def test_a_token_travels_once_to_each_rank(mixture):
     assert result["estimate"]["worst_routing_seconds"] > result["estimate"]["step_seconds"]
 
 
+@pytest.mark.slow
+def test_compiling_gains_nothing_in_divided_experts(mixture):
+    def busy_seconds(size, compiled):
+        estimate = plan_json(*mixture, f"sharding.expert_parallel={size}", f"sharding.compile={compiled}")["estimate"]
+        return estimate["step_seconds"] * (1 - estimate["waiting_share"])
+
+    divided, whole = (busy_seconds(size, False) - busy_seconds(size, True) for size in (4, 1))
+    assert 0 < divided < 0.9 * whole
+
+
+@pytest.mark.slow
 def test_a_plan_states_its_routing(mixture):
     out = plan(*mixture)[1]
     assert "4 GPUs in expert groups of 4" in out

@@ -66,7 +66,8 @@ def test_a_run_trains_evaluates_answers_and_exports(qwen, tmp_path, ranks, adapt
     assert [each["answer"] for each in evaluation["eval_generations"]] == list(greedy_answers(model, tokenizer))
 
 
-@pytest.mark.parametrize("case", ["dpo", test_preference.slow("lora"), test_preference.slow("reference")])
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["dpo", "lora", "reference"])
 def test_pairs(qwen, tmp_path, case):
     objective, options = dict(test_preference.DPO), {}
     if case == "lora":
