@@ -82,7 +82,8 @@ def train(folder, out, kind, layout, checkpoint=None):
 
 
 @pytest.mark.parametrize(
-    "seeds", [pytest.param(range(1), id="one"), pytest.param(range(1, 12), id="many", marks=pytest.mark.slow)]
+    "seeds",
+    [pytest.param(range(1), id="one"), pytest.param([*range(1, 12), 34, 38], id="many", marks=pytest.mark.slow)],
 )
 def test_saved_in_one_layout_and_resumed_in_another(tmp_path, seeds):
     cases = {tmp_path / str(seed): draw_case(seed) for seed in seeds}
