@@ -84,7 +84,9 @@ RECIPES = {
     "dpo": Case(2, lora=True, data="pairs", tolerance=5e-2),
     "vision": Case(2, data="images"),
     "vision, lora, long": Case(3, {"context_parallel": 2}, lora=True, ranks=2, data="images"),
+    "vision, tensor": Case(2, {"tensor_parallel": 2, "reshard_after_forward": False}, ranks=2, data="images"),
     "fp8": Case(1, {"fp8": True}, ranks=2, tolerance=1e-2),
+    "fp8, tensor": Case(1, {"fp8": True, "tensor_parallel": 2}, ranks=2, tolerance=1e-2),
 }
 
 
@@ -100,10 +102,11 @@ def rows_for(case, folder):
 
 
 def compare_with_eager(case, folder, backend, *, gpu=False):
+    split, group = "tensor_parallel" in case.sharding, ShardingConfig(**case.sharding).group_size
     if case.data == "images":
-        model = save_vision_model(folder / "model")
+        model = save_vision_model(folder / "model", text={"num_key_value_heads": 2 if split else 1})
     else:
-        model = tiny.save_model(folder / "model", num_hidden_layers=3)
+        model = tiny.save_model(folder / "model", num_hidden_layers=3, **{"head_dim": 16} if split else {})
     rows = rows_for(case, folder)
 
     def curve(compile):
@@ -111,9 +114,7 @@ def compare_with_eager(case, folder, backend, *, gpu=False):
             str(model),
             arguments(folder / str(compile), learning_rate=1e-3, torch_compile_backend=backend if compile else None),
             train_dataset=rows,
-            data=DataConfig(
-                batch_size=4, shuffle=False, micro_batch_tokens=240 // case.sharding.get("context_parallel", 1) - 40
-            ),
+            data=DataConfig(batch_size=4, shuffle=False, micro_batch_tokens=240 // group - 40),
             sharding=ShardingConfig(**{"precision": "mixed", "compile": compile} | case.sharding),
             peft_config=LoraConfig(r=4, lora_dropout=0.05 * (case.data != "pairs")) if case.lora else None,
             objective="dpo" if case.data == "pairs" else None,
@@ -145,9 +146,9 @@ def test_with_the_options_of_the_recipes(tmp_path, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [name for name in RECIPES if name != "fp8"])
+@pytest.mark.parametrize("name", [name for name in RECIPES if "fp8" not in name])
 def test_auto_on_gpus_with_the_options_of_the_recipes(tmp_path, name):
-    if RECIPES[name].sharding.get("context_parallel", 1) > torch.cuda.device_count():
+    if ShardingConfig(**RECIPES[name].sharding).group_size > torch.cuda.device_count():
         pytest.skip("needs two GPUs")
     compare_with_eager(RECIPES[name], tmp_path, None, gpu=True)
 
