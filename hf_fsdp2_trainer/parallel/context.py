@@ -76,7 +76,8 @@ ALONE = ContextGroup()
 def _subgroup(world: Any, size: int, stride: int) -> dist.ProcessGroup:
     """A group of its own even if it has all ranks: an exchange must not queue behind FSDP's prefetching."""
     members = torch.arange(dist.get_world_size()).view(-1, size, stride).transpose(1, 2).flatten(0, 1)
-    return dist.new_subgroups_by_enumeration(members.tolist())[0]
+    own: Any = dist.new_subgroups_by_enumeration(members.tolist())[0]
+    return own
 
 
 class _Sum(torch.autograd.Function):

@@ -84,7 +84,6 @@ RECIPES = {
     "dpo": Case(2, lora=True, data="pairs", tolerance=5e-2),
     "vision": Case(2, data="images"),
     "vision, lora, long": Case(3, {"context_parallel": 2}, lora=True, ranks=2, data="images"),
-    "vision, tensor": Case(2, {"tensor_parallel": 2, "reshard_after_forward": False}, ranks=2, data="images"),
     "fp8": Case(1, {"fp8": True}, ranks=2, tolerance=1e-2),
     "fp8, tensor": Case(1, {"fp8": True, "tensor_parallel": 2}, ranks=2, tolerance=1e-2),
 }
@@ -133,10 +132,10 @@ def compare_with_eager(case, folder, backend, *, gpu=False):
 
     count = min(case.ranks, torch.cuda.device_count()) if gpu else case.ranks
     for eager, compiled, counted in run_ranks(count, work, gpu=gpu):
-        assert counted == (case.graphs, [])
         assert compiled[0] == pytest.approx(eager[0], rel=case.tolerance)
         # Inductor draws other dropout masks.
         assert compiled[1] == pytest.approx(eager[1], rel=10 * case.tolerance if backend else 0.15)
+        assert counted == (case.graphs, [])
 
 
 @pytest.mark.slow

@@ -179,7 +179,8 @@ def test_compiled(tmp_path, backend, settings):
         counters = torch._dynamo.utils.counters
         return counters["stats"]["unique_graphs"], dict(counters["graph_break"])
 
-    assert run_ranks(2, work) == [(1, {})] * 2
+    # Under LoRA, the first block's input needs no gradient, which takes a graph of its own.
+    assert run_ranks(2, work) == [(2 if "lora" in settings else 1, {})] * 2
 
 
 def test_outside_the_step_a_group_computes_one_result(tmp_path):

@@ -90,6 +90,7 @@ def write_recipe(folder, case, scale=1):
     if case.model == "vision":
         rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}
         text = body | {"num_attention_heads": 2 * scale, "rope_parameters": rope}
+        text["num_key_value_heads"] = 2 if "sharding.tensor_parallel=2" in case.more else 1
         save_vision_model(
             folder / "model", text=text, vision={"depth": 7, "embed_dim": 128 * scale, "num_heads": 2 * scale}
         )

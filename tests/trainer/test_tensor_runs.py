@@ -76,7 +76,7 @@ def test_the_evaluate_command(llama, tmp_path):
     (tmp_path / "recipe.yaml").write_text(json.dumps(recipe | {"training": {"output_dir": str(tmp_path / "out")}}))
     assert run_ranks(4, lambda: cli.run(["evaluate", str(tmp_path / "recipe.yaml")])) == [0] * 4
     wanted = greedy_answers(AutoModelForCausalLM.from_pretrained(llama), AutoTokenizer.from_pretrained(llama))
-    assert [line["answer"] for line in tiny.read_jsonl(tmp_path / "out" / "predictions.jsonl")] == list(wanted)
+    assert [line["prediction"] for line in tiny.read_jsonl(tmp_path / "out" / "predictions.jsonl")] == list(wanted)
 
 
 @pytest.mark.slow
