@@ -116,7 +116,7 @@ def recipe_row(name):
     if one.job.sharding.cpu_offload:
         how += f" ({size(one.node_bytes)} of host memory)"
     memory = f"{gib(one.peak_bytes)} / {gib(one.peak_bytes + one.reserve_bytes)}" + " (over)" * (not one.fits)
-    speeds = [per_gpu(each) if each and each.fits else "" for each in (one, fastest, in_fp8)]
+    speeds = [(per_gpu(each) if each.fits else "no room") if each else "refused" for each in (one, fastest, in_fp8)]
     return [f"[`{name}`](recipes/{name}.yaml)", one.job.hardware.gpus, how, memory, *speeds]
 
 

@@ -1,6 +1,9 @@
 # Llama 3.3 70B, DPO on all weights with no second model, on 8 GPUs of 80 GB (one node).
 #   hf-fsdp2 train llama-70b-dpo-1node --nproc 8
 # Check it first, with no GPU: hf-fsdp2 plan llama-70b-dpo-1node
+# Estimated on H100, not measured: 996 tokens/s a GPU.
+# `plan --fit` finds nothing faster.
+# sharding.fp8=true, which changes the numbers, gives 1,501, but is 533.9 MiB short of memory.
 model:
   name: meta-llama/Llama-3.3-70B-Instruct  # gated: accept its licence, then `hf auth login`
 objective: dpo  # or simpo, or orpo. objective.beta is 0.1

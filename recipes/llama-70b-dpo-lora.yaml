@@ -1,6 +1,10 @@
 # Llama 3.3 70B, DPO with LoRA over a bf16 base, on 4 GPUs of 80 GB.
 #   hf-fsdp2 train llama-70b-dpo-lora --nproc 4
 # Check it first, with no GPU: hf-fsdp2 plan llama-70b-dpo-lora
+# Estimated on H100, not measured: 1,216 tokens/s a GPU.
+# At this length, `plan --fit` finds 1,243 with:
+#   sharding.checkpointed_blocks=73
+# sharding.fp8=true, which changes the numbers, gives 1,705.
 model:
   name: meta-llama/Llama-3.3-70B-Instruct  # gated: accept its licence, then `hf auth login`
 lora:  # on every linear layer of the language model. To train on from an adapter: model.name=ADAPTER lora=null

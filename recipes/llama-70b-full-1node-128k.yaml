@@ -2,6 +2,9 @@
 #   hf-fsdp2 train llama-70b-full-1node-128k --nproc 8
 # It also fits with data.max_length=262144, which is twice what the model was trained for: see docs/long-context.md.
 # Check it first, with no GPU: hf-fsdp2 plan llama-70b-full-1node-128k
+# Estimated on H100, not measured: 283 tokens/s a GPU.
+# `plan --fit` finds nothing faster.
+# sharding.fp8=true, which changes the numbers, gives 313.
 model:
   name: meta-llama/Llama-3.3-70B-Instruct  # gated: accept its licence, then `hf auth login`
 data:

@@ -1,6 +1,10 @@
 # Llama 3.3 70B, full fine-tune with no CPU offload, on 8 GPUs of 80 GB (one node).
 #   hf-fsdp2 train llama-70b-full-1node --nproc 8
 # Check it first, with no GPU: hf-fsdp2 plan llama-70b-full-1node
+# Estimated on H100, not measured: 928 tokens/s a GPU.
+# At this length, `plan --fit` finds 988 with:
+#   data.micro_batch_tokens=8192
+# sharding.fp8=true, which changes the numbers, gives 1,289.
 model:
   name: meta-llama/Llama-3.3-70B-Instruct  # gated: accept its licence, then `hf auth login`
 data:

@@ -2,6 +2,9 @@
 #   hf-fsdp2 train llama-70b-full-offload --nproc 8
 # The node needs 1.2 TiB of host memory. With under 2.2 TiB, training waits while a checkpoint is written.
 # Check it first, with no GPU: hf-fsdp2 plan llama-70b-full-offload
+# Estimated on H100, not measured: 512 tokens/s a GPU.
+# `plan --fit` finds nothing faster.
+# sharding.fp8=true, which changes the numbers, gives 624.
 model:
   name: meta-llama/Llama-3.3-70B-Instruct  # gated: accept its licence, then `hf auth login`
 data:

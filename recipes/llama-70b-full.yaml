@@ -3,6 +3,10 @@
 #       -m hf_fsdp2_trainer.train llama-70b-full
 # Run that on each node, with output_dir on storage that they share. configs/ has a Slurm script.
 # Check it first, with no GPU: hf-fsdp2 plan llama-70b-full
+# Estimated on H100, not measured: 935 tokens/s a GPU.
+# At this length, `plan --fit` finds 987 with:
+#   sharding.activation_checkpointing=selective
+# sharding.fp8=true, which changes the numbers, gives 1,302.
 model:
   name: meta-llama/Llama-3.3-70B-Instruct  # gated: accept its licence, then `hf auth login`
 data:

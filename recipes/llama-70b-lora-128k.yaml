@@ -1,6 +1,9 @@
 # Llama 3.3 70B, LoRA on examples of up to 131,072 tokens, on 8 GPUs of 80 GB (one node).
 #   hf-fsdp2 train llama-70b-lora-128k --nproc 8
 # Check it first, with no GPU: hf-fsdp2 plan llama-70b-lora-128k
+# Estimated on H100, not measured: 296 tokens/s a GPU.
+# `plan --fit` finds nothing faster.
+# sharding.fp8=true, which changes the numbers, gives 320.
 model:
   name: meta-llama/Llama-3.3-70B-Instruct  # gated: accept its licence, then `hf auth login`
 lora:  # on every linear layer of the language model

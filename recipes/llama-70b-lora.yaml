@@ -1,6 +1,10 @@
 # Llama 3.3 70B, LoRA over a bf16 base, on 4 GPUs of 80 GB.
 #   hf-fsdp2 train llama-70b-lora --nproc 4
 # Check it first, with no GPU: hf-fsdp2 plan llama-70b-lora
+# Estimated on H100, not measured: 1,114 tokens/s a GPU.
+# At this length, `plan --fit` finds 1,207 with:
+#   sharding.activation_checkpointing=selective sharding.checkpointed_blocks=75
+# sharding.fp8=true, which changes the numbers, gives 1,429.
 model:
   name: meta-llama/Llama-3.3-70B-Instruct  # gated: accept its licence, then `hf auth login`
 lora:  # on every linear layer of the language model

@@ -1,6 +1,10 @@
 # Llama 3.3 70B, LoRA over a 4-bit base, on one GPU of 80 GB.
 #   hf-fsdp2 train llama-70b-qlora --nproc 1
 # Check it first, with no GPU: hf-fsdp2 plan llama-70b-qlora
+# Estimated on H100, not measured: 1,124 tokens/s a GPU.
+# At this length, `plan --fit` finds 1,217 with:
+#   sharding.activation_checkpointing=selective sharding.checkpointed_blocks=76
+# sharding.fp8 can't be used with a 4-bit base.
 model:
   name: meta-llama/Llama-3.3-70B-Instruct  # gated: accept its licence, then `hf auth login`
 lora:  # on every linear layer of the language model

@@ -1,6 +1,10 @@
 # Llama 3.1 8B, full fine-tune, on 2 GPUs of 80 GB.
 #   hf-fsdp2 train llama-8b-full --nproc 2
 # Check it first, with no GPU: hf-fsdp2 plan llama-8b-full
+# Estimated on H100, not measured: 6,914 tokens/s a GPU.
+# At this length, `plan --fit` finds 7,409 with:
+#   sharding.activation_checkpointing=selective sharding.checkpointed_blocks=28
+# sharding.fp8=true, which changes the numbers, gives 8,519.
 model:
   name: meta-llama/Llama-3.1-8B-Instruct  # gated: accept its licence, then `hf auth login`
 data:

@@ -1,6 +1,9 @@
 # Qwen2-VL 72B, full fine-tune on ChartQA with no CPU offload, on 8 GPUs of 80 GB (one node).
 #   hf-fsdp2 train qwen2-vl-72b-full-1node --nproc 8
 # Check it first, with no GPU: hf-fsdp2 plan qwen2-vl-72b-full-1node
+# Estimated on H100, not measured: 834 tokens/s a GPU.
+# `plan --fit` finds nothing faster.
+# sharding.fp8=true, which changes the numbers, gives 1,122.
 model:
   name: Qwen/Qwen2-VL-72B-Instruct
   learning_rates: {vision: 2e-6}  # the tower forgets faster than the decoder

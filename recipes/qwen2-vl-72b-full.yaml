@@ -3,6 +3,10 @@
 #       -m hf_fsdp2_trainer.train qwen2-vl-72b-full
 # Run that on each node, with output_dir on storage that they share. configs/ has a Slurm script.
 # Check it first, with no GPU: hf-fsdp2 plan qwen2-vl-72b-full
+# Estimated on H100, not measured: 839 tokens/s a GPU.
+# At this length, `plan --fit` finds 889 with:
+#   sharding.activation_checkpointing=selective
+# sharding.fp8=true, which changes the numbers, gives 1,131.
 model:
   name: Qwen/Qwen2-VL-72B-Instruct
   learning_rates: {vision: 2e-6}  # the tower forgets faster than the decoder

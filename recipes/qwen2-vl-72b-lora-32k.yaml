@@ -2,6 +2,10 @@
 #   hf-fsdp2 train qwen2-vl-72b-lora-32k data.train=videos.jsonl --nproc 8
 # A row: {"videos": ["clips/1.mp4"], "prompt": "What happens?", "completion": "A fox runs up a hill."}
 # Check it first, with no GPU: hf-fsdp2 plan qwen2-vl-72b-lora-32k
+# Estimated on H100, not measured: 662 tokens/s a GPU.
+# At this length, `plan --fit` finds 769 with:
+#   sharding.activation_checkpointing=selective sharding.checkpointed_blocks=68
+# sharding.fp8=true, which changes the numbers, gives 767.
 model:
   name: Qwen/Qwen2-VL-72B-Instruct
 lora:  # on every linear layer of the language model

@@ -1,6 +1,10 @@
 # Qwen2-VL 72B, LoRA on ChartQA, on 4 GPUs of 80 GB.
 #   hf-fsdp2 train qwen2-vl-72b-lora --nproc 4
 # Check it first, with no GPU: hf-fsdp2 plan qwen2-vl-72b-lora
+# Estimated on H100, not measured: 1,062 tokens/s a GPU.
+# At this length, `plan --fit` finds 1,134 with:
+#   sharding.activation_checkpointing=selective
+# sharding.fp8=true, which changes the numbers, gives 1,353.
 model:
   name: Qwen/Qwen2-VL-72B-Instruct
 lora:  # on every linear layer of the language model

@@ -1,6 +1,10 @@
 # Qwen2-VL 7B, LoRA on ChartQA, on one GPU of 80 GB.
 #   hf-fsdp2 train qwen2-vl-7b-lora --nproc 1
 # Check it first, with no GPU: hf-fsdp2 plan qwen2-vl-7b-lora
+# Estimated on H100, not measured: 7,491 tokens/s a GPU.
+# At this length, `plan --fit` finds 9,238 with:
+#   sharding.activation_checkpointing=none
+# sharding.fp8=true, which changes the numbers, gives 8,483.
 model:
   name: Qwen/Qwen2-VL-7B-Instruct
 lora:  # on every linear layer of the language model
