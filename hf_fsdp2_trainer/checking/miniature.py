@@ -89,7 +89,7 @@ def has_experts(config: Any) -> bool:
 def _narrowed(config: Any, sharding: ShardingConfig) -> Any:
     """Small, and as divisible as the layout needs."""
     groups = max(2, sharding.tensor_parallel)
-    width, experts = 2 * groups * _HEAD_WIDTH, max(4, 2 * getattr(sharding, "expert_parallel", 1))
+    width, experts = 2 * groups * _HEAD_WIDTH, max(4, 2 * sharding.expert_parallel)
     config = with_few_blocks(config, _BLOCKS)
     sizes = {"hidden_size": width, "num_attention_heads": 2 * groups, "num_key_value_heads": groups}
     sizes |= {"head_dim": _HEAD_WIDTH, "intermediate_size": 2 * width, "sliding_window": _TOKENS // 3}
@@ -129,7 +129,7 @@ def _tiny_model(config: Any, recipe: Recipe) -> Any:
         with contextlib.suppress(Exception):  # the finding names the architecture that ran
             return _random_model(_narrowed(text, sharding))
     balanced = recipe.model.config.get("output_router_logits", False)
-    mixture = balanced or getattr(sharding, "expert_parallel", 1) > 1 or (recipe.lora or {}).get("target_parameters")
+    mixture = balanced or sharding.expert_parallel > 1 or (recipe.lora or {}).get("target_parameters")
     if config is not None:
         balanced, mixture = getattr(config.get_text_config(), "output_router_logits", False), has_experts(config)
     common = Qwen3MoeConfig(output_router_logits=balanced) if mixture else LlamaConfig()

@@ -250,6 +250,7 @@ OPTIONS = {
     "tensor": ["sharding.tensor_parallel=2", "training.optim=sgd"],
     "tensor fp8": ["sharding.tensor_parallel=2", "sharding.fp8=true", "lora.r=4"],
     "experts": ["model.config.output_router_logits=true", "sharding.precision=mixed"],
+    "expert groups": ["sharding.expert_parallel=2", "lora.target_parameters=[experts.gate_up_proj]"],
     "compiled": ["sharding.compile=true"],
 }
 
