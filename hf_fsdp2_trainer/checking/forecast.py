@@ -52,7 +52,7 @@ def job_at_hand(recipe: Recipe) -> Job | None:
         return None
     source = locate(replace(model, name=str(folder), revision=None))
     objective = replace(recipe.objective, reference=None)
-    return Job(**vars(recipe) | {"objective": objective}, source=source, config=load_config(source))
+    return Job(**vars(replace(recipe, objective=objective)), source=source, config=load_config(source))
 
 
 def few_blocks(job: Job) -> Job:

@@ -1,6 +1,7 @@
 """A few blocks of the recipe's model at their real size, with random weights, against the plan's memory."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -46,7 +47,7 @@ def fit(cluster: Cluster, planned: Forecast) -> Finding:
 
 def _train(job: Job, layout: Layout, peak: Peak) -> int:
     """Two steps of the planner's own micro-batches: the second has the optimizer's state. Returns the blocks."""
-    options = {"peft_config": job.peft_config(), "freeze": job.model.freeze, "source": job.source}
+    options: dict[str, Any] = {"peft_config": job.peft_config(), "freeze": job.model.freeze, "source": job.source}
     sharded = assemble(job.config, job.sharding, layout, packed=True, **options)
     model = sharded.model.train(not job.objective.pairs)
     sharded.load(skip=model_tensors(model).keys())

@@ -58,7 +58,9 @@ class PlainRun:
         self._start = copy.deepcopy(self.model) if recipe.objective.name == "dpo" else None
         self._coefficient = balancing.coefficient if (balancing := balancing_of(self.model)) else 0
         if recipe.lora is not None:
-            self.model = get_peft_model(self.model, copy.deepcopy(trainer.model.peft_config["default"]))
+            adapters = copy.deepcopy(trainer.model.peft_config["default"])
+            adapters.base_model_name_or_path = None  # or PEFT warns that the path is now a relative one
+            self.model = get_peft_model(self.model, adapters)
 
     def errors(self, steps: list[Observed]) -> dict[str, float]:
         """The largest relative error of each kind."""
