@@ -26,7 +26,7 @@ from ..weights.merge import merged_tensors
 from ..weights.model_files import ADAPTER_CONFIG, CONFIG, Files
 from ..weights.needed_rows import size_for_adapter
 from ..weights.new_rows import BaseWeights
-from ..weights.pretrained import fetch_weights, fingerprint, weights_at_hand
+from ..weights.pretrained import as_published, fetch_weights, fingerprint, weights_at_hand
 from ..weights.shards import model_tensors
 from ..weights.stored import Stored
 from .folder import RunFolder
@@ -81,7 +81,7 @@ def _from_checkpoint(checkpoint: Checkpoint, to: Destination, merge: bool) -> st
         raise UserError(_NO_CLASS.format(checkpoint.folder))
     # To a complete checkpoint the base only lends its key names and types, which is not worth a download.
     base = source_at_hand(name, revision) if complete else _base(name, revision, to.folder)
-    if base and origin["fingerprint"] not in (None, fingerprint(weights_at_hand(base))):
+    if base and origin["fingerprint"] not in (None, fingerprint(as_published(base))):
         if not complete:
             raise UserError(f"the weights of {base.name} have changed since {checkpoint.folder} was written.")
         base = None

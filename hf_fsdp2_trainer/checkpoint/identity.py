@@ -26,7 +26,7 @@ from ..recipe.marks import Mark, marked
 from ..weights.keys import plain_view
 from ..weights.load import open_adapter
 from ..weights.model_files import CONFIG, read_files
-from ..weights.pretrained import fingerprint, weights_at_hand
+from ..weights.pretrained import as_published, fingerprint
 
 Run = dict[str, Any]
 
@@ -54,7 +54,7 @@ def _digest(value: Any) -> str:
 
 
 def describe_model(model: nn.Module, source: Source | None) -> dict[str, Any]:
-    weights = weights_at_hand(source)
+    weights = as_published(source)
     return {
         "class": type(plain_view(model)).__name__,
         "name": source and source.name,

@@ -75,7 +75,7 @@ def _pieces(rows: int, width: int) -> list[slice]:
 def _from_fp8(files: Mapping[str, Stored], block: Any, dtype: torch.dtype, where: str) -> dict[str, Stored]:
     tensors = {key: each for key, each in files.items() if not key.endswith(("activation_scale", ".qscale_act"))}
     for key, weight in files.items():
-        if weight.dtype.is_floating_point and weight.dtype.itemsize == 1:
+        if weight.dtype.is_floating_point and weight.dtype.itemsize == 1 and weight.dtype != torch.float8_e8m0fnu:
             stem = key.removesuffix("weight")
             names = [stem + name for name in _FP8_SCALES] if stem != key else [f"{key}_scale_inv"]
             if not (name := next((name for name in names if name in files), None)):

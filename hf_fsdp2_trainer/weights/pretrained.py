@@ -86,11 +86,16 @@ def quantisation_of(source: Source) -> dict[str, Any]:
     return settings_in(json.loads(config.read_bytes())) if config.is_file() else {}
 
 
+def as_published(source: Source | None) -> dict[str, Stored]:
+    """The tensors in the source's files if they need no download, else nothing."""
+    files = complete_files(source.folder) if source else []
+    return {name: tensor for file in files for name, tensor in open_file(file).items()}
+
+
 def weights_at_hand(source: Source | None, fp8_as: torch.dtype = torch.float32) -> dict[str, Stored]:
-    """The source's weights under their names on disk if they need no download, else nothing. They are dequantised."""
-    if source is None or not (files := complete_files(source.folder)):
+    """The same, dequantised."""
+    if source is None or not (tensors := as_published(source)):
         return {}
-    tensors = {name: tensor for file in files for name, tensor in open_file(file).items()}
     return dequantised(tensors, quantisation_of(source), fp8_as, source.name)
 
 

@@ -19,7 +19,7 @@ from ..runtime.errors import UserError
 from ..runtime.region import Box, Region
 
 BLOCK_BYTES = 32 * 2**20
-_DTYPES: dict[str, Any] = _TYPES
+_DTYPES: dict[str, Any] = _TYPES | {"F8_E8M0": torch.float8_e8m0fnu}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 

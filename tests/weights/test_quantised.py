@@ -10,12 +10,14 @@ from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 
+from hf_fsdp2_trainer.checkpoint.identity import describe_model
 from hf_fsdp2_trainer.models.build import load_config
 from hf_fsdp2_trainer.runtime.errors import UserError
 from hf_fsdp2_trainer.runtime.region import Region
 from hf_fsdp2_trainer.weights.dequantise import dequantised
 from hf_fsdp2_trainer.weights.load import load_pretrained
-from hf_fsdp2_trainer.weights.stored import Stored, held
+from hf_fsdp2_trainer.weights.pretrained import fingerprint
+from hf_fsdp2_trainer.weights.stored import Stored, held, open_safetensors, write_safetensors
 from tests import tiny
 from tests.ranks import run_ranks
 from tests.tiny_vision import save_vision_model
@@ -146,6 +148,12 @@ def test_a_model_that_transformers_dequantised_or_left_on_the_meta_device(tmp_pa
     run_ranks(2, work)
 
 
+def test_a_model_is_known_by_its_files_as_in_format_1(tmp_path):
+    for folder in (make(tmp_path / make.__name__) for make in (gpt_oss, qwen3_moe)):
+        files = {key: held(tensor) for key, tensor in load_file(folder / "model.safetensors").items()}
+        assert describe_model(torch.nn.Identity(), sharded.source_of(folder))["fingerprint"] == fingerprint(files)
+
+
 @st.composite
 def tilings(draw):
     shape = draw(st.lists(st.integers(1, 13), min_size=2, max_size=3))
@@ -174,6 +182,14 @@ def test_any_region_of_blocks_that_may_overhang(tiling, exponents):
     files = {"a.weight": held(codes), "a.weight_scale_inv": held(scales)}
     (weight,) = dequantised(files, {"quant_method": "fp8", "weight_block_size": block}, torch.float32, "m").values()
     assert weight.part(region).equal(picked(expected, region))
+
+
+def test_scales_that_are_stored_as_powers_of_two(tmp_path):
+    codes, scales = torch.randn(4, 2).to(FP8), torch.tensor([[0.25], [8.0]])
+    write_safetensors(tmp_path / "a", {"a.weight": held(codes), "a.scale": held(scales.to(torch.float8_e8m0fnu))})
+    quantisation = {"quant_method": "fp8", "weight_block_size": [2, 2]}
+    (weight,) = dequantised(open_safetensors(tmp_path / "a")[0], quantisation, torch.float32, "m").values()
+    assert weight.whole().equal(codes.float() * scales.repeat_interleave(2, 0))
 
 
 def test_a_region_of_mxfp4_reads_only_its_experts(tmp_path):
