@@ -14,6 +14,7 @@ from .nf4 import source_shape
 
 LLAMA4_EXPERTS = "Llama4TextExperts"
 """They lack the attributes by which transformers describes the others, and scale their input, not their output."""
+_KNOWN_CODE = ("torch", "transformers", __name__.partition(".")[0])
 
 
 class ExpertLayer:
@@ -120,10 +121,17 @@ def expert_layers(model: nn.Module) -> dict[str, ExpertLayer]:
 def _layers_under(module: nn.Module, path: str) -> Iterator[tuple[str, ExpertLayer]]:
     layer = ExpertLayer(module)
     if {"has_gate", "is_transposed"} <= vars(layer.base).keys() or type(layer.base).__name__ == LLAMA4_EXPERTS:
-        yield path, layer
+        if not _is_overridden(layer.base):
+            yield path, layer
         return
     for name, child in module.named_children():
         yield from _layers_under(child, f"{path}.{name}" if path else name)
+
+
+def _is_overridden(experts: nn.Module) -> bool:
+    """A subclass with a `forward` of its own may compute anything, and keeps it."""
+    own = [vars(kind)["forward"] for kind in type(experts).__mro__ if "forward" in vars(kind)]
+    return any(each.__module__.partition(".")[0] not in _KNOWN_CODE for each in own)
 
 
 def experts_per_token(model: nn.Module, name: str) -> int:

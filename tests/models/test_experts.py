@@ -64,6 +64,18 @@ def test_they_give_the_stock_logits_and_gradients(family, rank):
             torch.testing.assert_close(*(each(input_ids=IDS, use_cache=False).logits for each in (ours, stock)))
 
 
+def test_experts_with_a_forward_of_their_own_keep_it():
+    stock = built("qwen3_moe")
+    experts = stock.model.layers[0].mlp.experts
+
+    class Doubled(type(experts)):
+        def forward(self, *inputs):
+            return 2 * super().forward(*inputs)
+
+    experts.__class__ = Doubled
+    torch.testing.assert_close(logits_and_gradients(grouped(stock)), logits_and_gradients(stock))
+
+
 @settings(max_examples=25)
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=4), st.integers(1, 9), st.integers(1, 9), st.booleans())
 def test_a_product_takes_any_counts_and_widths(counts, inputs, outputs, transposed):
