@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from peft import LoraConfig, PeftConfig, PeftMixedModel
+from peft.tuners.lora.layer import ParamWrapper
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import nn
 
@@ -51,6 +52,11 @@ def check_rank(config: PeftConfig, model: nn.Module) -> None:
             )
 
 
+def is_linear_router(module: nn.Module | None) -> bool:
+    """As Llama 4's is. It returns its choices beside its product, which an adapter can't add to."""
+    return isinstance(module, nn.Linear) and type(module).__name__.endswith("Router")
+
+
 def check_attached(model: nn.Module, *, packed: bool, checkpointed: bool, several_ranks: bool) -> None:
     """Refuse what would give other numbers than plain PEFT in this kind of run."""
     if isinstance(model, PeftMixedModel) or len(active_adapters(model)) > 1:
@@ -63,6 +69,11 @@ def check_attached(model: nn.Module, *, packed: bool, checkpointed: bool, severa
             raise UserError(
                 f"lora.trainable_token_indices reach {plain_name(name)}, which has an adapter or a trained copy.\n"
                 "Take it out of lora.target_modules and lora.modules_to_save."
+            )
+        if is_linear_router(getattr(layer, "base_layer", None)) and not isinstance(layer, ParamWrapper):
+            raise UserError(
+                f"lora.target_modules reach {plain_name(name)}, a router that can't take an adapter.\n"
+                "List the other layers, or leave target_modules out to adapt all of those."
             )
     for config in adapters_of(model).values():
         check_fields(config)

@@ -20,6 +20,7 @@ from .families import family_of, has_tower, is_text_only
 from .overrides import config_values, overridden
 from .parameters import set_tensors
 from .quantisation import drop_quantisation, without_settings
+from .router_biases import hold_biases_as_buffers
 from .source import Source
 from .tokenizer import extend, own_folder, read_processor
 
@@ -121,6 +122,7 @@ def build_empty(config: Any, dtype: torch.dtype, source: Source | None, *, causa
         else:
             trusted = source is not None and source.trust_remote_code
             model = _causal_class(config).from_config(config, dtype=dtype, trust_remote_code=trusted)
+        hold_biases_as_buffers(model)
     model.tie_weights()  # an empty parameter is made anew each time that it is assigned
     if source is not None:
         model.name_or_path = model.config.name_or_path = source.name

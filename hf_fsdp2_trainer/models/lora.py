@@ -18,6 +18,9 @@ from .parameters import replace_parameters
 from .parts import part_of_module, parts_of
 from .token_rows import check_listed, table_of
 
+_MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+"""Those on whose `out_proj` PEFT refuses an adapter."""
+
 
 def add_adapters(model: Any, peft_config: Any, source_revision: str | None = None) -> nn.Module:
     """Wrap the model as `get_peft_model` does, with the same random draws, also if it has no weights yet.
@@ -56,12 +59,18 @@ def _language_linears(model: nn.Module) -> list[str] | str:
     for name, module in model.named_modules():
         wanted = isinstance(module, nn.Linear | Conv1D) and part_of_module(model, name) == "language"
         in_a_block = any(step.isdigit() for step in name.split("."))
-        (inside if wanted and in_a_block else outside).add(name)
+        (inside if wanted and in_a_block and _takes_an_adapter(model, name) else outside).add(name)
     short = {name.rpartition(".")[2] for name in inside}
     if short.isdisjoint(name.rpartition(".")[2] for name in outside):
         return sorted(short)
     patterns = {r"\.".join(r"\d+" if step.isdigit() else step for step in name.split(".")) for name in inside}
     return "|".join(sorted(patterns))
+
+
+def _takes_an_adapter(model: nn.Module, name: str) -> bool:
+    kind = getattr(getattr(model, "config", None), "model_type", None)
+    read_by_kernel = kind in _MAMBA_TYPES and name.rpartition(".")[2] == "out_proj"
+    return not read_by_kernel and not adapter_settings.is_linear_router(model.get_submodule(name))
 
 
 def start_magnitudes(model: Any) -> None:

@@ -19,6 +19,7 @@ from ..models.families import is_text_only
 from ..models.names import adapters_of, unwrap
 from ..models.parameters import replace_parameters, take_weights
 from ..models.quantisation import drop_quantisation
+from ..models.router_biases import biases_among_parameters
 from ..models.source import Source, locate, source_of_loaded
 from ..models.tower_attention import attend_over_all_images
 from ..models.vocabulary import check_resized
@@ -106,6 +107,8 @@ def assemble(
     _check(model, quantize=bool(sharding.quantize))
     checkpointed, several = sharding.activation_checkpointing != "none", layout.world_size > 1
     adapter_settings.check_attached(model, packed=packed, checkpointed=checkpointed, several_ranks=several)
+    if compute.dtype == torch.bfloat16:
+        _warn_of_rounded_biases(model)
     known = set(original)
     renamed = {weight: name for name, weight in model.named_parameters() if weight in known}
     in_hand = take_weights(model)
@@ -250,6 +253,14 @@ def _check(model: Any, *, quantize: bool) -> None:
                 f"The model's {key} skips other layers on each rank, and all ranks must gather the same ones.\n"
                 f"Load it with {key}=0."
             )
+
+
+def _warn_of_rounded_biases(model: nn.Module) -> None:
+    if name := next((name for name, bias in biases_among_parameters(model).items() if bias.dtype.itemsize > 2), None):
+        console.warn(
+            f"{name} is a parameter, so it is rounded to bf16, which may send tokens to other experts. "
+            "Pass the model's name or folder, and it stays in fp32."
+        )
 
 
 def _set_dtypes(model: nn.Module, precision: str) -> None:

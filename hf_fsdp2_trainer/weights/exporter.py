@@ -15,6 +15,7 @@ from torch import nn
 
 from ..models.build import BASE_CONFIG
 from ..models.names import active_adapters, adapters_of, peft_name, plain_name
+from ..models.router_biases import is_router_bias
 from ..models.source import Source
 from ..runtime.console import warn
 from ..runtime.errors import Failure, UserError
@@ -235,8 +236,11 @@ def write_model(
         unchecked |= {tensors.get(plain_name(name)) for name, _ in model.named_buffers(remove_duplicate=False)}
         # What transformers does not load, such as a head for speculative decoding, a server may need.
         on_disk |= {key: original[key] for key in conversion.unused}
+    biases = {tensor for name, tensor in tensors.items() if is_router_bias(name)}
     for key, tensor in on_disk.items():
         wanted = dtype or (original[key].dtype if key in guide else usual)
+        if (tensor in biases or is_router_bias(key)) and guide.get(key, tensor).dtype == torch.float32:
+            wanted = torch.float32
         checked = _finite(key, tensor, wanted, may_be_infinite=model is None)
         on_disk[key] = tensor.to(wanted) if tensor in unchecked else checked
     written = _commonest(on_disk)
