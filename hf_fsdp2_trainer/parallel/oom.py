@@ -105,7 +105,8 @@ def _remedies(
     """Until the model is `running`, only what shrinks the weights can help. An example has so many `sequences`."""
     adapters = getattr(model, "peft_config", {}).values()
     lora = bool(adapters)
-    can_pack = lora and not any(getattr(adapter, "use_dora", False) for adapter in adapters)
+    dora = any(getattr(adapter, "use_dora", False) for adapter in adapters)
+    can_pack = lora and not dora and sharding.tensor_parallel == 1
     eight_bit = getattr(optimizer, "eight_bit", False)
     long = data.max_length if data else 0
     group, count = sharding.context_parallel, ranks.world_size() // sharding.tensor_parallel

@@ -8,6 +8,7 @@ from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ShardingConfig, cli
+from hf_fsdp2_trainer.parallel import oom
 from tests import reference, tiny
 from tests.parallel import test_fp8
 from tests.parallel.test_tensor import lora
@@ -119,3 +120,11 @@ def test_on_gpus(tmp_path, settings):
     lines, rel = tiny.read_jsonl(tmp_path / "metrics.jsonl"), 1e-4 if "precision" in settings else 3e-2
     assert [line["loss"] for line in lines] == pytest.approx(losses, rel=rel)
     assert [line["grad_norm"] for line in lines] == pytest.approx(norms, rel=2 * rel)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_out_of_memory_advice_offers_nf4_only_where_it_is_taken(size):
+    model = torch.nn.Module()
+    model.peft_config = {"default": lora()}
+    advice = oom.explain(torch.OutOfMemoryError(), ShardingConfig(tensor_parallel=size), None, model=model)
+    assert ("quantize=nf4" in advice) == (size == 1)
