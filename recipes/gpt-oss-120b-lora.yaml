@@ -1,6 +1,10 @@
 # gpt-oss 120B, a mixture of 128 experts, LoRA over a bf16 base, on 8 GPUs of 80 GB (one node).
 #   hf-fsdp2 train gpt-oss-120b-lora --nproc 8
 # Check it first, with no GPU: hf-fsdp2 plan gpt-oss-120b-lora
+# Estimated on H100, not measured: 8,431 tokens/s a GPU.
+# At this length, `plan --fit` finds 8,885 with:
+#   sharding.activation_checkpointing=selective sharding.checkpointed_blocks=32
+# sharding.fp8=true, which changes the numbers, gives 8,576.
 model:
   name: openai/gpt-oss-120b  # published in MXFP4, and dequantised as it loads
 lora:  # on attention and on every expert; the routers stay frozen

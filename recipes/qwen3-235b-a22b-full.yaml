@@ -3,6 +3,9 @@
 #       -m hf_fsdp2_trainer.train qwen3-235b-a22b-full
 # Run that on each node, with output_dir on storage that they share. configs/ has a Slurm script.
 # Check it first, with no GPU: hf-fsdp2 plan qwen3-235b-a22b-full
+# Estimated on H100, not measured: 1,909 tokens/s a GPU.
+# `plan --fit` finds nothing faster.
+# sharding.fp8=true, which changes the numbers, gives 2,034.
 model:
   name: Qwen/Qwen3-235B-A22B
   config: {output_router_logits: true}  # the routers learn, so add the loss that balances the experts

@@ -3,6 +3,10 @@
 #       -m hf_fsdp2_trainer.train qwen3-235b-a22b-lora
 # Run that on each node, with output_dir on storage that they share. configs/ has a Slurm script.
 # Check it first, with no GPU: hf-fsdp2 plan qwen3-235b-a22b-lora
+# Estimated on H100, not measured: 1,884 tokens/s a GPU.
+# At this length, `plan --fit` finds 2,014 with:
+#   sharding.activation_checkpointing=selective
+# sharding.fp8=true, which changes the numbers, gives 1,939.
 model:
   name: Qwen/Qwen3-235B-A22B
 lora:  # on attention and on every expert; the routers stay frozen

@@ -1,6 +1,9 @@
 # Qwen3 30B-A3B, a mixture of 128 experts, full fine-tune, on 8 GPUs of 80 GB (one node).
 #   hf-fsdp2 train qwen3-30b-a3b-full --nproc 8
 # Check it first, with no GPU: hf-fsdp2 plan qwen3-30b-a3b-full
+# Estimated on H100, not measured: 10,218 tokens/s a GPU.
+# `plan --fit` finds nothing faster.
+# sharding.fp8=true, which changes the numbers, gives 10,564.
 model:
   name: Qwen/Qwen3-30B-A3B
   config: {output_router_logits: true}  # the routers learn, so add the loss that balances the experts
