@@ -1,6 +1,7 @@
 """A block keeps its input, and computes the rest again in the backward pass."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -43,6 +44,9 @@ def _checkpointed(forward: Forward, policy: Callable[..., CheckpointPolicy] | No
     options: dict[str, Any] = {"use_reentrant": False}
     if policy:
         options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, policy)
+        # What a policy keeps is not offloaded. Newer versions of torch warn unless they are told so.
+        if "respect_saved_tensors_hooks" in inspect.signature(checkpoint).parameters:
+            options["respect_saved_tensors_hooks"] = False
 
     @functools.wraps(forward)
     def checkpointed(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
