@@ -3,6 +3,8 @@
 import functools
 import math
 import os
+import socket
+from collections import Counter
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self
@@ -128,13 +130,20 @@ def _check_axis(name: str, size: int, shards: int, replicas: int) -> None:
 
 
 def _check_inside_nodes(size: int, shards: int, node_size: int) -> None:
-    nodes = sorted({node_size} if node_size else set(ranks.gather(int(os.environ.get("LOCAL_WORLD_SIZE", shards)))))
+    nodes = [node_size] if node_size else _node_sizes()
     if any(node % size for node in nodes):
         raise UserError(
             f"sharding.tensor_parallel={size} does not divide the number of ranks on a node, {choices(nodes)}.\n"
             "Every layer waits for its group, so a group must stay inside a node. "
             f"Set it to {choices(divisors(math.gcd(shards, *nodes)))}."
         )
+
+
+def _node_sizes() -> list[int]:
+    """As the launcher says. Where it does not, as `srun` does not, a node is a host's name."""
+    told = ranks.gather((int(os.environ.get("LOCAL_WORLD_SIZE", 0)), socket.gethostname()))
+    hosts = Counter(host for _, host in told)
+    return sorted({size or hosts[host] for size, host in told})
 
 
 def _check_context(size: int, tensor: int, world_size: int) -> None:
