@@ -96,7 +96,7 @@ def compare(folder, expected, **options):
     return Outcome("unpacked" if why else "packed", why or "", error)
 
 
-def sweep(names, root):
+def sweep(names, root, **sharding):
     """Each name's outcome. One pair of ranks runs them all, and a new pair goes on after a crash."""
     outcomes, expected = {}, {}
     for name in names:
@@ -108,7 +108,7 @@ def sweep(names, root):
         except Exception:
             outcomes[name] = Outcome("crashed", f"in the tiny stock model: {traceback.format_exc()}")
     while waiting := [name for name in names if name not in outcomes]:
-        ranks = Ranks(2, lambda waiting=waiting: _on_a_rank(root, waiting, expected))
+        ranks = Ranks(2, lambda waiting=waiting: _on_a_rank(root, waiting, expected, sharding))
         codes = ranks.exit_codes(timeout=60 + 20 * len(waiting))
         for name in waiting:
             found = [Outcome(*json.loads(file.read_text())) for file in sorted(root.glob(f"{name}/outcome-*.json"))]
@@ -120,11 +120,11 @@ def sweep(names, root):
     return {name: outcomes[name] for name in names}
 
 
-def _on_a_rank(root, names, expected):
+def _on_a_rank(root, names, expected, sharding):
     faulthandler.enable(2)
     for name in names:
         try:
-            outcome = compare(root / name, expected[name])
+            outcome = compare(root / name, expected[name], **sharding)
         except Exception:
             outcome = Outcome("crashed", traceback.format_exc())
         Path(root, name, f"outcome-{os.environ['RANK']}.json").write_text(json.dumps(outcome))

@@ -58,10 +58,16 @@ def apply_tensor_parallel(model: nn.Module, layout: Layout, *, fp8: bool) -> Non
     split(_linears(plan.rows, "lora_A"), {"weight": 1}, summed=("bias",))
     split([half for half in _halves(plan.rows, "lora_B") if half.bias is not None], {}, summed=("bias",))
     split([module for module in plan.modules if isinstance(getattr(module, "sinks", None), Tensor)], {"sinks": 0})
+    split([norm for module in plan.modules for norm in module.modules() if _has_row_for_each_head(norm)], {"weight": 0})
     wrap_forward(plan.modules, lambda forward, _: _gathering(forward, group))
     wrap_forward(plan.rows, lambda forward, _: _summing(forward, group))
     embedding = unwrap(model).get_input_embeddings()  # type: ignore[operator]
     embedding.register_forward_pre_hook(functools.partial(_check_same_inputs, group))
+
+
+def _has_row_for_each_head(module: nn.Module) -> bool:
+    """As Command R+'s `q_norm` does."""
+    return "Norm" in type(module).__name__ and any(each.ndim == 2 for each in module.parameters(recurse=False))
 
 
 def _halves(layers: list[Any], name: str) -> list[Any]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from peft.tuners import lora
+from peft.utils import ModulesToSaveWrapper
 from torch import nn
 
 from ..models.names import unwrap
@@ -76,16 +77,28 @@ def tensor_plan(model: nn.Module, *, fp8: bool = False) -> TensorPlan:
         wanted = name in by_parent or (name in patterns and hasattr(module, "is_causal"))
         if wanted and (name not in patterns or by_parent.get(name) != {_COLUMNS, _ROWS}):
             raise refuse(f"its plan does not split {name} from end to end")
+        # The next two would run, and split less than the plan says or give other numbers.
+        inside = f"{patterns.get(name)}."
+        if isinstance(module, ModulesToSaveWrapper) and any(pattern.startswith(inside) for pattern in published):
+            raise refuse(f"{name} is among lora.modules_to_save, and the plan splits its layers")
+        if wanted and getattr(module, "activation_sparsity", 0):
+            raise refuse(f"{name} keeps the largest activations of its whole width")
 
     columns, rows = ([name for name in styles if styles[name] == style] for style in (_COLUMNS, _ROWS))
-    counts = {"attention heads": config.num_attention_heads}
-    counts["key and value heads"] = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    counts = {"attention heads": shared_heads(config)}
+    counts["key and value heads"] = shared_heads(config, "num_key_value_heads") or shared_heads(config)
     counts |= {f"outputs of {name}": named[name].out_features for name in columns}
     for name in columns if fp8 else ():
         if not named[name].out_features % ALIGNMENT:
             counts[f"float8 tiles of {ALIGNMENT} outputs in {name}"] = named[name].out_features // ALIGNMENT
     modules, first, last = ([named[name] for name in names] for names in (by_parent, columns, rows))
     return TensorPlan(modules, first, last, counts)
+
+
+def shared_heads(config: Any, key: str = "num_attention_heads") -> int:
+    """The largest count that divides every layer's, or 0 for none. Where they differ, the config won't give one."""
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    return math.gcd(*(getattr(layer, key, None) or 0 for layer in layers))
 
 
 def _why_not_splittable(layer: Any) -> str | None:

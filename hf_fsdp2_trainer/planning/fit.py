@@ -14,6 +14,7 @@ from typing import Any
 
 from ..optim.choice import ADAMW, EIGHT_BIT
 from ..parallel.context import divisors
+from ..parallel.tensor_plan import shared_heads
 from ..runtime.errors import UserError
 from .job import Overrides
 from .planner import FRAGMENTATION, PROCESS_BYTES, Plan
@@ -45,7 +46,7 @@ class Search:
 
     def __init__(self, plan: Plan, report: Callable[[Plan], None] = lambda _: None) -> None:
         self.job, self._model, self._report = plan.job, plan.trace, report
-        self._heads = getattr(self.job.config.get_text_config(), "num_attention_heads", 1)
+        self._heads = shared_heads(self.job.config.get_text_config()) or 1
         reference = plan.reference.splits if self.job.objective.reference and plan.reference else plan.trace.splits
         self._splits = {key: sorted(set(sizes) & set(reference[key])) for key, sizes in plan.trace.splits.items()}
         self._plain = self._in_layout(dict.fromkeys(self._splits, 1))

@@ -1,6 +1,8 @@
 """`sharding.tensor_parallel` on four ranks, against the unsharded model."""
 
+import os
 import random
+import socket
 
 import pytest
 import torch
@@ -10,10 +12,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from hf_fsdp2_trainer import FSDP2Trainer, ShardingConfig, shard_model
+from hf_fsdp2_trainer.models.packable import PACKED_TYPES
 from hf_fsdp2_trainer.parallel.layout import Layout
 from hf_fsdp2_trainer.parallel.sharded_model import ShardedModel
 from hf_fsdp2_trainer.runtime import devices
-from tests import tiny, tiny_vision
+from tests import architectures, sweep, tiny, tiny_vision
 from tests.parallel.layouts import assert_as_unsharded, build
 from tests.parallel.test_context import MODES, tokens
 from tests.ranks import run_ranks
@@ -27,6 +30,8 @@ FAMILIES = {
     "qwen3_moe": EXPERTS | {"num_experts": 4, "mlp_only_layers": [0]},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 5},
 }
+# As in the larger Gemma 4s, layers of full attention have fewer key and value heads than the others.
+UNLIKE_LAYERS = HEADS | {"attention_k_eq_v": True, "num_global_key_value_heads": 2}
 
 
 def lora(**changes):
@@ -155,6 +160,24 @@ def test_other_families(tmp_path):
 
 
 @pytest.mark.slow
+def test_every_packed_architecture_is_exact_or_refused(tmp_path):
+    """A published plan is no proof: Gemma 3n's cuts through a mean."""
+    outcomes = sweep.sweep(sorted(PACKED_TYPES.intersection(architectures.ALL)), tmp_path, tensor_parallel=2)
+    assert not {name: outcome for name, outcome in outcomes.items() if outcome.status not in sweep.SOUND}
+    assert {outcomes[name].status for name in ("llama", "cohere", "gemma4_text", "gpt_neox")} == {"packed"}
+
+
+def test_heads_with_norms_of_their_own_and_layers_whose_heads_differ(tmp_path):
+    folders = [
+        architectures.save(tmp_path / "cohere", "cohere", use_qk_norm=True),
+        architectures.save(tmp_path / "gemma", "gemma4_text", **UNLIKE_LAYERS),
+    ]
+    expected = {folder: sweep.stock_step(folder) for folder in folders}
+    outcomes = run_ranks(2, lambda: [sweep.compare(*each, tensor_parallel=2) for each in expected.items()])[0]
+    assert [outcome.status for outcome in outcomes] == ["packed"] * 2, outcomes
+
+
+@pytest.mark.slow
 def test_lora_on_experts(tmp_path):
     folders = [save(tmp_path / family, family) for family in ("qwen3_moe", "gpt_oss")]
     on_experts = {"target_modules": ["o_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
@@ -212,6 +235,13 @@ def test_what_cannot_be_split_is_refused_before_any_weight_is_read(tmp_path, mon
     }
     for name, (family, changes) in shapes.items():
         save(tmp_path / name, family, **changes)
+    architectures.save(tmp_path / "sparse", "gemma3n_text")
+    architectures.save(tmp_path / "unlike", "gemma4_text", **UNLIKE_LAYERS)
+
+    def on_two_hosts():
+        del os.environ["LOCAL_WORLD_SIZE"]
+        monkeypatch.setattr(socket, "gethostname", lambda: f"host-{dist.get_rank() // 2}")
+        Layout.of(devices.start(), ShardingConfig(tensor_parallel=4))
 
     def attempt(name, size, **settings):
         return lambda: build(tmp_path / name, draw_steps(0), tensor_parallel=size, **settings)
@@ -226,6 +256,11 @@ def test_what_cannot_be_split_is_refused_before_any_weight_is_read(tmp_path, mon
                 devices.start(), ShardingConfig(tensor_parallel=4), 2
             ),
             "the model's 2 key and value heads.\nSet it to 1 or 2": attempt("two keys", 4),
+            "=4 does not divide the model's 2 key and value heads": attempt("unlike", 4),
+            "layers.0.mlp keeps the largest activations of its whole width": attempt("sparse", 2),
+            "layers.0.mlp is among lora.modules_to_save": attempt(
+                "llama", 2, lora=LoraConfig(modules_to_save=["mlp"], target_modules=["q_proj"])
+            ),
             "30 outputs of layers.0.mlp.gate_proj.\nSet it to 1 or 2": attempt("odd", 4),
             "this gpt2 model: transformers has no tensor plan": attempt("gpt2", 2),
             "this phi3 model: its plan has layers.0.self_attn.o_proj as rowwise_split_input": attempt("phi3", 2),
@@ -239,6 +274,7 @@ def test_what_cannot_be_split_is_refused_before_any_weight_is_read(tmp_path, mon
                 llama, arguments(tmp_path), sharding=sharding, data_collator=list
             ),
             "tensor_parallel needs the trainer's step": lambda: shard_model(llama, sharding),
+            "does not divide the number of ranks on a node, 2": on_two_hosts,
         }.items():
             with pytest.raises(ValueError, match=says):
                 refused()

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests import architectures
+from tests.parallel.test_tensor import UNLIKE_LAYERS
 from tests.planning.commands import plan, plan_json
 from tests.planning.test_long_examples import TOKENS, WIDTH, long  # noqa: F401
 
@@ -31,3 +33,10 @@ def test_fit_splits_blocks_that_are_too_large_to_gather(long):  # noqa: F811
     assert (found["fits"], found["changes_numbers"]) == (True, [])
     assert "sharding.tensor_parallel=4" in found["overrides"]
     assert plan_json(*small, *found["overrides"])["peak_bytes"] == found["peak_bytes"]
+
+
+@pytest.mark.slow
+def test_a_model_whose_layers_have_unlike_heads_is_planned(tmp_path):
+    deep = {"num_hidden_layers": 12, "layer_types": ["sliding_attention", "full_attention"] * 6}
+    architectures.tiny_config("gemma4_text", **UNLIKE_LAYERS | deep, num_kv_shared_layers=0).save_pretrained(tmp_path)
+    assert plan_json("llama-70b-full", f"model.name={tmp_path}", "hardware.gpus=2", "data.max_length=64")["fits"]
