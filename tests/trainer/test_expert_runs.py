@@ -1,5 +1,7 @@
 """Whole runs with `sharding.expert_parallel`: loaded, evaluated and exported, beside other options, and on GPUs."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -97,6 +99,11 @@ def test_your_own_collator_and_your_own_loop(qwen, tmp_path):
         batches = [torch.arange(10).view(2, 5), torch.arange(20, 27)[None]]
         model(input_ids=batches[dist.get_rank()], labels=batches[dist.get_rank()]).loss.backward()
         (sum(plain(input_ids=ids, labels=ids).loss for ids in batches) / 2).backward()
+        for name, weight in model.named_parameters():
+            torch.testing.assert_close(weight.grad.full_tensor(), plain.get_parameter(name).grad, msg=name)
+        manual = (Path(__file__).parents[2] / "docs/python.md").read_text()
+        exec(manual.partition("This clips at 1:\n\n```python")[2].partition("```")[0], {"model": model, "torch": torch})
+        assert torch.nn.utils.clip_grad_norm_(plain.parameters(), 1) > 1
         for name, weight in model.named_parameters():
             torch.testing.assert_close(weight.grad.full_tensor(), plain.get_parameter(name).grad, msg=name)
         return train(FSDP2Trainer, 2, sharding=ShardingConfig(**DIVIDED))
