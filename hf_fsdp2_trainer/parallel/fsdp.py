@@ -70,8 +70,11 @@ def apply_fsdp(
 
     outer = None if compute.autocast else compute.dtype
     for end in ends:
-        if isinstance(end.original_module if isinstance(end, TrainableTokensWrapper) else end, nn.Embedding):
-            unit(end, outer, reshard=True).set_unshard_in_backward(False)  # its gradient needs no weight
+        table = end.original_module if isinstance(end, TrainableTokensWrapper) else end
+        if isinstance(table, nn.Embedding):
+            # A look-up's gradient needs no weight. A norm or a learned scale inside the module does.
+            more_than_a_table = len(list(table.parameters())) > 1
+            unit(end, outer, reshard=True).set_unshard_in_backward(more_than_a_table)
         else:
             unit(end, outer, reshard=False, cast_inputs=True)
     unit(model, outer, reshard=False, cast_inputs=True)
