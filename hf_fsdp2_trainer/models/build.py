@@ -28,9 +28,11 @@ BASE_CONFIG = "base_config.json"
 """In an adapter's folder: the config.json that it was trained under, where that is not its base model's own."""
 
 
-def load_config(source: Source) -> Any:
+def load_config(source: Source, *, causal: bool = True) -> Any:
     """For a model that is to be built from its files, with `model.config` applied."""
     config = _read_config(source)
+    if causal and all(getattr(config, part, None) is not None for part in ("text_encoder", "decoder")):
+        raise _not_causal(config)  # transformers can't say which of the two is its text model
     drop_quantisation(config, source.name)
     if not source.overrides:
         return config
@@ -141,11 +143,15 @@ def _causal_class(config: Any) -> Any:
         return transformers.AutoModelForImageTextToText
     known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
     if not known or getattr(config, "is_encoder_decoder", False):
-        raise UserError(
-            f"model.name: a {config.model_type} model is not a causal language model.\n"
-            "Train it from Python, with your own dataset and collator."
-        )
+        raise _not_causal(config)
     return transformers.AutoModelForCausalLM
+
+
+def _not_causal(config: Any) -> UserError:
+    return UserError(
+        f"model.name: a {config.model_type} model is not a causal language model.\n"
+        "Train it from Python, with your own dataset and collator."
+    )
 
 
 def rebuild_buffers(model: Any) -> None:

@@ -15,16 +15,16 @@ PACKED_TYPES = frozenset(
     codegen cohere cohere2 cohere2_moe cohere_compass_text ctrl cwm dbrx deepseek_v2 deepseek_v3 diffllama dory dots1
     electra emu3 emu3_text_model ergo ernie ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe falcon falcon_h1
     falcon_mamba flex_olmo flint fuyu gemma gemma2 gemma3 gemma3_text gemma3n_text gemma4 gemma4_text gemma4_unified
-    gemma4_unified_text glm glm4 glm4_moe glm4_moe_lite got_ocr2 gpt2 gpt_bigcode gpt_neox gpt_oss gptj granite
-    granite_swa granitemoe granitemoe_swa granitemoehybrid granitemoeshared helium hrm_text hunyuan_v1_dense
-    hunyuan_v1_moe hy_v3 hyperclovax idefics3 internlm3 iquestcoder jais2 jamba jetmoe kimi_linear kolibri1 laguna
-    lara_mini lfm2 lfm2_moe lfm3 llama llama4 llama4_text longcat_flash mamba mamba2 mellum mimo_v2_flash minicpm3
-    minicpm5_moe minimax minimax_m2 minimax_m3_vl_text ministral ministral3 mistral mistral3 mixtral mllama
-    mllama_text_model modernbert-decoder moss_transcribe_diarize nanochat nemotron nemotron_h olmo olmo2 olmo3
-    olmo_hybrid olmoe opt param2moe persimmon phi phi3 phi4_multimodal phimoe qwen2 qwen2_5_vl qwen2_5_vl_text qwen2_moe
-    qwen2_vl qwen2_vl_text qwen3 qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next qwen3_vl
-    qwen3_vl_moe qwen3_vl_moe_text qwen3_vl_text recurrent_gemma roc_bert sarvam_mla sarvam_moe seed_oss smollm3 smolvlm
-    solar_open stablelm starcoder2 vaultgemma youtu zamba zamba2 zaya
+    gemma4_unified_text glm glm4 glm4_moe glm4_moe_lite gpt2 gpt_bigcode gpt_neox gpt_oss gptj granite granite_swa
+    granitemoe granitemoe_swa granitemoehybrid granitemoeshared helium hrm_text hunyuan_v1_dense hunyuan_v1_moe hy_v3
+    hyperclovax idefics3 internlm3 iquestcoder jais2 jamba jetmoe kimi_linear kolibri1 laguna lara_mini lfm2 lfm2_moe
+    lfm3 llama llama4 llama4_text longcat_flash mamba mamba2 mellum mimo_v2_flash minicpm3 minicpm5_moe minimax
+    minimax_m2 minimax_m3_vl_text ministral ministral3 mistral mistral3 mixtral modernbert-decoder
+    moss_transcribe_diarize nanochat nemotron nemotron_h olmo olmo2 olmo3 olmo_hybrid olmoe opt param2moe persimmon phi
+    phi3 phimoe qwen2 qwen2_5_vl qwen2_5_vl_text qwen2_moe qwen2_vl qwen2_vl_text qwen3 qwen3_5 qwen3_5_moe
+    qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe qwen3_vl_moe_text qwen3_vl_text
+    recurrent_gemma roc_bert sarvam_mla sarvam_moe seed_oss smollm3 smolvlm solar_open stablelm starcoder2 vaultgemma
+    youtu zamba zamba2 zaya
     """.split()  # noqa: SIM905
 )
 _KNOWN_CODE = ("torch", "transformers", "peft", "torchao", __name__.partition(".")[0])

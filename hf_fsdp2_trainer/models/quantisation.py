@@ -23,7 +23,7 @@ def without_settings(values: dict[str, Any]) -> dict[str, Any]:
 
 def drop_quantisation(config: Any, name: str) -> None:
     """Make `config` that of the dequantised model, or refuse its format."""
-    for section in (config, config.get_text_config()):
+    for section in (config, config.get_text_config(decoder=True)):
         if settings := vars(section).pop(KEY, None):
             settings = settings if isinstance(settings, dict) else settings.to_dict()
             method = settings.get("quant_method") or "bitsandbytes"

@@ -25,7 +25,8 @@ class Balancing:
 
 def wants_router_logits(model: nn.Module) -> bool:
     config: Any = getattr(unwrap(model), "config", None)
-    return hasattr(config, "get_text_config") and bool(getattr(config.get_text_config(), "output_router_logits", False))
+    text = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else None
+    return bool(getattr(text, "output_router_logits", False))
 
 
 def balancing_of(model: nn.Module) -> Balancing | None:

@@ -172,7 +172,7 @@ def _base_model(
 ) -> tuple[Any, Source | None]:
     if isinstance(model, ModelConfig):
         source = source or locate(model)
-        model = load_config(source)
+        model = load_config(source, causal=causal)
     if isinstance(model, PreTrainedConfig):
         return _empty_model(model, source, dtype or model.dtype or torch.float32, causal=causal)
     if not isinstance(model, nn.Module):
@@ -247,6 +247,11 @@ def _check(model: Any, *, quantize: bool) -> None:
                 "Remove it. To train only some token rows, use LoraConfig(trainable_token_indices=...)."
             )
     config = getattr(unwrap(model), "config", None)
+    if getattr(config, "model_type", None) == "reformer" and any(each.requires_grad for each in model.parameters()):
+        raise UserError(
+            "Reformer's reversible layers have a backward pass of their own, in which FSDP does not gather them.\n"
+            "Train it with transformers' own Trainer."
+        )
     for key in ("layerdrop", "encoder_layerdrop", "decoder_layerdrop"):
         if getattr(config, key, 0) and ranks.world_size() > 1:
             raise UserError(

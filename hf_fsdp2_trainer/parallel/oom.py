@@ -89,7 +89,7 @@ def _local_bytes(tensors: Iterable[Any]) -> int:
 def _decoder_blocks(model: nn.Module | None) -> float:
     """Infinite where the model does not say."""
     config: Any = getattr(model, "config", None)
-    text = config.get_text_config() if hasattr(config, "get_text_config") else None
+    text = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else None
     return math.inf if getattr(config, "is_encoder_decoder", False) else getattr(text, "num_hidden_layers", math.inf)
 
 

@@ -200,7 +200,7 @@ def _exact_head(sharded: ShardedModel) -> ChunkedHead | None:
     if not type(plain).forward.__module__.startswith("transformers.models.") or plain.main_input_name != "input_ids":
         return None
     # A term that the model adds to its loss may be too small for the probe to see.
-    if any(getattr(plain.config.get_text_config(), key, None) for key in _ADD_TO_THE_LOSS):
+    if any(getattr(plain.config.get_text_config(decoder=True), key, None) for key in _ADD_TO_THE_LOSS):
         return None
     if any(getattr(config, "alora_invocation_tokens", None) for config in adapters_of(sharded.model).values()):
         return None  # an adapter on the head has to see the whole row
