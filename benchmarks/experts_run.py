@@ -1,6 +1,7 @@
 """A published mixture of experts learns GSM8K with LoRA on its experts, on two ranks.
 
 Prints the held-out loss before and after, and plain `from_pretrained`'s loss on the merged folder.
+Fails unless the loss falls and the last two agree to 1%: both are computed in bf16.
 
 python benchmarks/experts_run.py gsm8k-train.jsonl gsm8k-test.jsonl
 """
@@ -20,6 +21,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from hf_fsdp2_trainer.commands import export
 from tests import reference, tiny
 
+BATCH = 4
 SYSTEM = "Solve the problem."  # the template's own system prompt has today's date in it
 
 
@@ -46,9 +48,9 @@ def write_recipe(folder, options):
             "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
         },
         "data": {
-            "train": str(tiny.write_jsonl(folder / "train.jsonl", as_chats(options.train, 8 * options.steps))),
+            "train": str(tiny.write_jsonl(folder / "train.jsonl", as_chats(options.train, BATCH * options.steps))),
             "eval": str(tiny.write_jsonl(folder / "test.jsonl", as_chats(options.test, options.held_out))),
-            "batch_size": 8,
+            "batch_size": BATCH,
             "max_length": 1024,
         },
         "sharding": {"precision": "mixed", "activation_checkpointing": "none"},
@@ -68,7 +70,8 @@ def write_recipe(folder, options):
 
 def main(options):
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+        folder = options.out or Path(name)
+        folder.mkdir(parents=True, exist_ok=True)
         command = [sys.executable, "-m", "hf_fsdp2_trainer.train", write_recipe(folder, options), "--nproc=2"]
         subprocess.run(command, check=True)
         lines = tiny.read_jsonl(folder / "adapter" / "metrics.jsonl")
@@ -81,6 +84,8 @@ def main(options):
         with torch.no_grad():
             merged = reference.mean_loss(model, examples)
     print(f"before {before:.4f}, after {after:.4f}, merged under from_pretrained in {model.dtype} {merged:.4f}")
+    if not (after < before and abs(merged - after) <= 0.01 * after):
+        raise SystemExit("The held-out loss did not fall, or the merged folder gives another.")
 
 
 if __name__ == "__main__":
@@ -88,6 +93,7 @@ if __name__ == "__main__":
     parser.add_argument("train", type=Path)
     parser.add_argument("test", type=Path)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-    parser.add_argument("--steps", type=int, default=8)
-    parser.add_argument("--held-out", type=int, default=32)
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--held-out", type=int, default=16)
+    parser.add_argument("--out", type=Path, help="a folder to keep the adapter and the merged model in")
     main(parser.parse_args())
