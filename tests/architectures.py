@@ -87,7 +87,7 @@ _OWN = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": {"layer_types": [_LINEAR, _FULL], "position_embedding_type": "rope"},
     "hrm_text": {"num_layers_per_stack": None},
-    "inkling2_loop_text": {"loop_layer_index_start": 0, "loop_layer_index_end": 2},
+    "inkling2_loop_text": {"loop_layer_index_start": 1, "loop_layer_index_end": 2, "n_layers_per_attn_res_block": 1},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {
         "head_dim": 16,
@@ -106,6 +106,7 @@ _OWN = {
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"], "local_attn_chunk_length": 256},
     "xmod": {"default_language": "en_XX"},
+    "youtu": {"pad_token_id": None},  # as published. With one, `from_pretrained` zeroes that row of the file's table.
     "zamba": {"num_hidden_layers": 4, "layers_block_type": [_LINEAR, "hybrid"] * 2},
     "zamba2": {"num_hidden_layers": 4, "layers_block_type": [_LINEAR, "hybrid"] * 2},
     "zaya": {"num_experts_per_tok": 1, "layer_types": ["hybrid_sliding", "hybrid"]},

@@ -40,8 +40,13 @@ class KeepGradients(TrainerCallback):
 
 def stock_step(folder):
     """The loss and the gradients, with eager attention."""
-    kind = architectures.stock_class(AutoConfig.from_pretrained(folder))
+    kind = architectures.stock_class(config := AutoConfig.from_pretrained(folder))
     model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").train()
+    with torch.device("meta"):
+        declared = kind.from_config(config)
+    # `from_pretrained` unfreezes what the architecture declares frozen, such as Marian's table of sines.
+    for name, weight in declared.named_parameters():
+        model.get_parameter(name).requires_grad_(weight.requires_grad)
     loss = reference.mean_loss(model, EXAMPLES, backward=True)
     return loss, {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
 
