@@ -128,7 +128,7 @@ def _remember(ctx: Any, inputs: Any, output: Any) -> None:
 
 def _differentiate(backward: Any, ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     *saved, sinks, bounds = ctx.saved_tensors
-    by_sink = sink_gradient(grad, *saved[3:], sinks) if ctx.needs_input_grad[3] else None
+    by_sink = sink_gradient(grad, saved[3], saved[4], sinks) if ctx.needs_input_grad[3] else None
     return (*backward(grad, saved, bounds, *ctx.options), by_sink, None, None, None, None)
 
 
