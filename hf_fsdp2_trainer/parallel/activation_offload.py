@@ -8,13 +8,15 @@ peak does not depend on how far the host runs ahead of the device.
 import functools
 import weakref
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
+
+from ..runtime.region import local
 
 _SMALLEST = 4096  # bytes that are worth a copy
 _IN_FLIGHT = 2  # copies to the host that the arithmetic may run ahead of
@@ -79,6 +81,12 @@ class _Offloader:
         self._leaving: deque[tuple[torch.Tensor, Any]] = deque()
         self._known = WeakIdKeyDictionary()
         self._last: _HostCopy | None = None
+        self._weights = WeakIdKeyDictionary()
+
+    def note_weights(self, block: nn.Module, args: Any) -> None:
+        """Their storage is all that tells a rank's part of a split weight, or a compiled block's view of one."""
+        for weight in block.parameters():
+            self._weights[local(weight).untyped_storage()] = True
 
     def pack(self, tensor: torch.Tensor) -> Any:
         # Gathered weights are FSDP's to free and refill.
@@ -86,6 +94,8 @@ class _Offloader:
         if weight or tensor.layout != torch.strided or tensor.nbytes < _SMALLEST:
             return tensor.detach()
         storage, state = tensor.untyped_storage(), (tensor.dtype, tensor._version)
+        if storage in self._weights:
+            return tensor.detach()
         copies = self._known.setdefault(storage, weakref.WeakValueDictionary())
         if (parked := copies.get(state)) is None:
             flat = tensor.detach().as_strided((storage.nbytes() // tensor.itemsize,), (1,), 0)
@@ -112,11 +122,12 @@ class _Offloader:
 
 
 @contextmanager
-def offloading() -> Iterator[None]:
+def offloading(blocks: Iterable[nn.Module] = ()) -> Iterator[None]:
     """Around a forward pass. Under activation checkpointing, what is saved, and so moved, is each block's input."""
     offloader = _Offloader()
-    try:
-        with torch.autograd.graph.saved_tensors_hooks(offloader.pack, offloader.unpack):
-            yield
-    finally:
-        offloader.close()
+    with ExitStack() as stack:
+        stack.callback(offloader.close)
+        for block in blocks:  # after FSDP's hook, which gathers the weights
+            stack.enter_context(block.register_forward_pre_hook(offloader.note_weights))
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(offloader.pack, offloader.unpack))
+        yield

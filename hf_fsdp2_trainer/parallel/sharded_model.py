@@ -130,7 +130,7 @@ class ShardedModel:
     def offloading_activations(self) -> AbstractContextManager[None]:
         """Around a forward pass."""
         wanted = self.sharding.activation_offload and torch.is_grad_enabled()
-        return offloading() if wanted else nullcontext()
+        return offloading(block for stack in self.stacks for block in stack) if wanted else nullcontext()
 
     def begin_micro_batch(self, *, last: bool) -> None:
         """Replicas need agree only once a step. Until then the sums stay on the device, which offload forbids."""
