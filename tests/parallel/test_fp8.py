@@ -136,7 +136,6 @@ def test_gradients_are_those_of_float8_rounding(llama, tmp_path, lora, sharding)
 def test_one_and_three_ranks_give_one_curve(llama, tmp_path, lora, sharding):
     [(one, [whole, *_])] = run_ranks(1, lambda: train(llama, tmp_path / "1", lora=lora, tokens=4096))
     three, [shared, *_] = run_ranks(3, lambda: train(llama, tmp_path / "3", lora=lora, **sharding))[0]
-    print("##", one, three, distance(shared, whole))
     assert three == pytest.approx(one, rel=2e-3)
     assert distance(shared, whole) < 0.02
     assert one == pytest.approx(reference.train(llama, ROWS, 6, RATE, lora=lora, eps=EPS)[0], rel=2e-2)
@@ -296,6 +295,36 @@ def test_refusals(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 9))
     with mock.patch.dict(sys.modules, torchao=None), pytest.raises(UserError, match=r"hf-fsdp2-trainer\[fp8\]"):
         apply_fp8(block, [block], gpu)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("kind", [slow("cpu"), pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_each_product_has_the_references_numbers_at_any_length(kind, compiled):
+    """A loss would hardly show it if a kernel spoiled part of one gradient, as Triton's have done."""
+
+    def work():
+        device, errors = devices.start(kind), []
+        if problem := devices.why_no_float8(device):
+            return problem
+        model = nn.Sequential(nn.Linear(256, 512, bias=False, device=device, dtype=torch.bfloat16))
+        convert(model, [model[0]], emulate=kind == "cpu")
+        if compiled:
+            apply_compile([model], {"backend": "aot_eager"} if kind == "cpu" else {})
+        for tokens in (37, 512, 301):
+            inputs, grad = (model[0].weight.new_empty(1, tokens, width).normal_() for width in (256, 512))
+            ours = [inputs.requires_grad_(), model[0].weight]
+            plain = [each.detach().float().requires_grad_() for each in ours]
+            results = [
+                (output, *torch.autograd.grad(output, leaves, grad.to(output.dtype)))
+                for output, leaves in ((model(inputs), ours), (Product.apply(*plain), plain))
+            ]
+            errors += [((a - b).abs().max() / b.abs().max()).item() for a, b in zip(*results, strict=True)]
+        return errors
+
+    [outcome] = run_ranks(0, work, gpu=kind == "cuda")
+    if isinstance(outcome, str):
+        pytest.skip(outcome)
+    assert all(error < 0.02 for error in outcome), outcome
 
 
 @pytest.mark.gpu
