@@ -62,12 +62,17 @@ def _attend_within_images(
             q, k, v, bounds, bounds, max_length_q, max_length_q, scale=scaling, window_size=_NO_LIMIT
         )
         return output.unsqueeze(0), None
-    lengths, shared = cu_seq_lens_q.diff().tolist(), key.shape[1] != query.shape[1]
+    return _each_image(query, key, value, cu_seq_lens_q, scaling, dropout), None
+
+
+@torch.compiler.disable(reason="each number of images would be a graph")
+def _each_image(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float | None, dropout: float) -> Tensor:
+    lengths, shared = bounds.diff().tolist(), k.shape[1] != q.shape[1]
     outputs = [
-        scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=scaling, enable_gqa=shared).transpose(1, 2)
-        for q, k, v in zip(*(tensor.split(lengths, dim=2) for tensor in (query, key, value)), strict=True)
+        scaled_dot_product_attention(*image, dropout_p=dropout, scale=scale, enable_gqa=shared).transpose(1, 2)
+        for image in zip(*(tensor.split(lengths, dim=2) for tensor in (q, k, v)), strict=True)
     ]
-    return torch.cat(outputs, dim=1), None
+    return torch.cat(outputs, dim=1)
 
 
 def _flash_takes(query: Tensor, key: Tensor, value: Tensor) -> bool:

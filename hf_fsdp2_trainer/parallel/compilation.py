@@ -10,7 +10,7 @@ from torch import nn
 from ..models.experts import expert_layers
 from ..models.mixers import is_mixer
 from ..recipe.sharding_config import ShardingConfig
-from ..runtime import console, ranks
+from ..runtime import console, fusion, ranks
 from ..runtime.compiler import why_no_compiler
 from ..runtime.errors import Failure
 from .blocks import Forward, wrap_forward
@@ -31,7 +31,7 @@ def why_auto_is_off(device: torch.device) -> str | None:
     """Why `compile: auto` does not compile. All ranks decide alike, so the first call is collective."""
     if device.type == "cpu":
         return "this is not a GPU"
-    reasons = ranks.gather(why_no_compiler(device))
+    reasons = ranks.gather(why_no_compiler(device) or fusion.failed_trial(device))
     rank = next((rank for rank, reason in enumerate(reasons) if reason), None)
     return None if rank is None else f"{reasons[rank]}{'' if all(reasons) else f' on rank {rank}'}"
 

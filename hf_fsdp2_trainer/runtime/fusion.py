@@ -37,12 +37,12 @@ def why_eager(device: torch.device, weights: int, *, gains_on_cpu: bool = True) 
 @functools.cache
 def _any_ranks_problem(device: torch.device) -> str | None:
     """Compiled code rounds a little differently, and replicas must stay equal. So all ranks compile, or none."""
-    problem = why_no_compiler(device) or _failed_trial(device)
+    problem = why_no_compiler(device) or failed_trial(device)
     [anywhere] = ranks.largest([int(problem is not None)])
     return problem or ("another rank can't compile" if anywhere else None)
 
 
-def _failed_trial(device: torch.device) -> str | None:
+def failed_trial(device: torch.device) -> str | None:
     """A compiler may be there and not work, as when its cache is on a mount that forbids executing."""
     try:
         torch.compile(lambda x: x + 1, fullgraph=True, options=dict(_OPTIONS))(torch.zeros(2, device=device))

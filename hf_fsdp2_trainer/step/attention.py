@@ -234,6 +234,11 @@ def _within_examples(query: Tensor, key: Tensor, value: Tensor, rules: _Rules) -
             raise RuntimeError("Packed attention has no dropout beside sinks or a soft cap.")
         bounds = rules.spans.on_host
         return attend_in_tiles(query, key, value, bounds, rules.scale, rules.window, rules.cap, rules.sinks)
+    return _each_example(query, key, value, rules)
+
+
+@torch.compiler.disable(reason="each number of examples would be a graph")
+def _each_example(query: Tensor, key: Tensor, value: Tensor, rules: _Rules) -> Tensor:
     lengths = rules.spans.on_host.diff().tolist()
     examples = zip(*(tensor.split(lengths, dim=2) for tensor in (query, key, value)), strict=True)
     return torch.cat([_one_example(q, k, v, rules).transpose(1, 2) for q, k, v in examples], dim=1)

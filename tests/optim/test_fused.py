@@ -218,7 +218,7 @@ def test_the_summary_says_why_a_small_cpu_run_is_eager(tmp_path, capfd):
 
 
 def test_one_rank_without_a_compiler_keeps_all_ranks_eager(monkeypatch):
-    monkeypatch.setattr(fusion, "_failed_trial", lambda device: None)
+    monkeypatch.setattr(fusion, "failed_trial", lambda device: None)
 
     def work():
         dist.init_process_group("gloo")
