@@ -81,7 +81,7 @@ def tensor_plan(model: nn.Module, *, fp8: bool = False) -> TensorPlan:
         inside = f"{patterns.get(name)}."
         if isinstance(module, ModulesToSaveWrapper) and any(pattern.startswith(inside) for pattern in published):
             raise refuse(f"{name} is among lora.modules_to_save, and the plan splits its layers")
-        if wanted and getattr(module, "activation_sparsity", 0):
+        if wanted and getattr(module, "activation_sparsity", None):
             raise refuse(f"{name} keeps the largest activations of its whole width")
 
     columns, rows = ([name for name in styles if styles[name] == style] for style in (_COLUMNS, _ROWS))
