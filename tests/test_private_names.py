@@ -44,6 +44,7 @@ PRIVATE = {
     "torch.distributed.fsdp.FSDPModule": "_get_fsdp_state",
     "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState": "_fsdp_param_groups _lazy_init",
     "torch.distributed.tensor.DTensor": "_local_tensor",
+    "torch.distributed.tensor.debug": "_clear_sharding_prop_cache",
     "torch.fx._pytree": "_deregister_pytree_flatten_spec",
     "torch.nn.Module": "_get_name _modules",
     "torch.ops.aten": """

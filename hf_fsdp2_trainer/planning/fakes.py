@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._tools.fake_collectives  # teaches fake tensors the collectives
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -29,6 +30,8 @@ def fake_cluster(ranks: int, sharding: ShardingConfig, node_size: int) -> Iterat
             yield layout
     finally:
         dist.destroy_process_group()
+        # DTensor would hand this cluster's meshes to the next, since they compare equal. Their groups are gone.
+        _clear_sharding_prop_cache()
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

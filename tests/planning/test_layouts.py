@@ -1,17 +1,31 @@
 """What the planner counts for a tensor group, and when `--fit` chooses one."""
 
 import pytest
+import torch
+from torch.distributed.tensor import DTensor, Shard
 
+from hf_fsdp2_trainer import ShardingConfig
+from hf_fsdp2_trainer.planning.fakes import fake_cluster
 from tests import architectures
 from tests.parallel.test_tensor import UNLIKE_LAYERS
 from tests.planning.commands import plan, plan_json
 from tests.planning.test_long_examples import TOKENS, WIDTH, long  # noqa: F401
+from tests.ranks import run_ranks
 
 
 def test_a_tensor_groups_traffic_is_counted_apart(long):  # noqa: F811
     result = plan_json(*long, "sharding.tensor_parallel=4", "sharding.activation_checkpointing=none")
     # Four examples. Attention and the MLP each gather and scatter, both ways, but the first input needs no gradient.
     assert result["traffic_bytes"]["tensor_parallel"] == 4 * 7 * TOKENS * WIDTH * 2 * 3 / 4
+
+
+def test_a_trace_gets_no_mesh_from_the_one_before():
+    def has_its_own_mesh():
+        with fake_cluster(2, ShardingConfig(), 2) as layout:
+            shard = DTensor.from_local(torch.empty(2), layout.mesh, [Shard(0)] * layout.mesh.ndim)
+            return shard.detach().device_mesh is layout.mesh
+
+    assert run_ranks(0, lambda: [has_its_own_mesh(), has_its_own_mesh()]) == [[True, True]]
 
 
 def test_a_group_across_nodes_is_refused():
