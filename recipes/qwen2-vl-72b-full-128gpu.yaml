@@ -5,7 +5,9 @@
 # Check it first, with no GPU: hf-fsdp2 plan qwen2-vl-72b-full-128gpu
 # By the estimate, the GPUs wait on the network for 29% of a step, at 400 Gbit/s each. Plain FSDP would leave most of
 # them without tokens, and take over twice as long. docs/scaling.md compares the layouts.
-# Estimated on H100, not measured: 547 tokens/s a GPU.
+# Estimated on H100, not measured: 549 tokens/s a GPU.
+# `plan --fit` finds nothing faster.
+# sharding.fp8=true, which changes the numbers, gives 549.
 model:
   name: Qwen/Qwen2-VL-72B-Instruct
   learning_rates: {vision: 2e-6}  # the tower forgets faster than the decoder
