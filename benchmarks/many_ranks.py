@@ -2,7 +2,7 @@
 
     python benchmarks/many_ranks.py
 
-One process stands for all ranks. Takes under a minute, and needs 4,096 open files.
+One process stands for all ranks. Takes about a minute, and needs 20,000 open files.
 """
 
 import json
@@ -26,7 +26,7 @@ from hf_fsdp2_trainer.runtime.region import Region
 from hf_fsdp2_trainer.weights.stored import held, write_safetensors
 
 COUNTS = (32, 1024)
-SOCKET_COUNTS = (32, 128, 256)  # each is a real gloo rank, with several threads
+SOCKET_COUNTS = (32, 256, 1024)  # each is a real gloo rank, with several threads
 # The rows of Llama 70B's tensors. Each is given one column, since only the bookkeeping is timed.
 BLOCK = {"q_proj": 8192, "k_proj": 1024, "v_proj": 1024, "o_proj": 8192, "gate_proj": 28672, "up_proj": 28672}
 BLOCK |= {"down_proj": 8192, "input_layernorm": 8192, "post_attention_layernorm": 8192}
