@@ -1,6 +1,6 @@
 """Rewrites what is simulated: each recipe's header, its row in README.md, and the memory options in docs/memory.md.
 
-    python benchmarks/plan_tables.py                       # everything, in about twenty minutes
+    python benchmarks/plan_tables.py                       # everything, in about half an hour
     python benchmarks/plan_tables.py llama-70b-lora        # only these recipes
     python benchmarks/plan_tables.py options               # only the memory options
 

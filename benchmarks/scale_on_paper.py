@@ -2,7 +2,7 @@
 
     python benchmarks/scale_on_paper.py
 
-Rewrites two tables in docs/planning.md, and docs/scale.svg. Needs no GPU, and takes about three minutes.
+Rewrites two tables in docs/planning.md, and docs/scale.svg. Needs no GPU, and takes about five minutes.
 """
 
 from dataclasses import replace
