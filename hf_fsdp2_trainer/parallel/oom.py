@@ -15,6 +15,7 @@ from ..runtime import ranks
 from ..runtime.console import size
 from ..runtime.errors import Failure
 from .context import divisors
+from .expert import expert_group_sizes
 
 _CHUNK_TOKENS = 4096
 
@@ -119,6 +120,9 @@ def _remedies(
         if larger and data and data.micro_batch_tokens
         else ""
     )
+    shards = ranks.world_size() // sharding.replicas
+    sizes = expert_group_sizes(model) if running and model is not None else []
+    divided = next((size for size in sizes if size > sharding.expert_parallel and shards % size == 0), 0)
     packing = "sharding.quantize=nf4" + " sharding.fp8=false" * sharding.fp8
     changes = "changes the numbers: "
     kept_gathered, kept_inside = not sharding.reshard_after_forward, sharding.activation_checkpointing != "full"
@@ -131,6 +135,7 @@ def _remedies(
         (tokens > needed, f"data.micro_batch_tokens={needed}", "fewer tokens at a time"),
         (whole_mlp, f"sharding.mlp_chunk_tokens={_CHUNK_TOKENS}", "fewer tokens at a time in each MLP"),
         (larger, f"sharding.context_parallel={larger}{fewer}", "spreads an example over more ranks"),
+        (divided, f"sharding.expert_parallel={divided}", "gathers fewer of a block's experts"),
         (running and not data, "a smaller per_device_train_batch_size", "with more gradient_accumulation_steps"),
         (sharding.replicas > 1, "sharding.replicas=1", "shards over all ranks"),
         (running and on_device, "sharding.activation_offload=true", "activations wait on the host"),

@@ -10,6 +10,7 @@ from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq
 
 from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ShardingConfig, shard_model
+from hf_fsdp2_trainer.parallel import oom
 from hf_fsdp2_trainer.weights import pretrained
 from hf_fsdp2_trainer.weights.stored import Stored
 from tests import expert_reference, reference, tiny
@@ -165,3 +166,13 @@ def test_on_gpus(qwen, tmp_path, settings):
     lines, rel = tiny.read_jsonl(tmp_path / "metrics.jsonl"), 1e-4 if "precision" in settings else 3e-2
     assert [line["loss"] for line in lines] == pytest.approx(losses, rel=rel)
     assert [line["grad_norm"] for line in lines] == pytest.approx(norms, rel=3 * rel)
+
+
+@pytest.mark.parametrize(("count", "now", "advised"), [(8, 1, 2), (8, 2, 4), (8, 4, None), (3, 1, None)])
+def test_out_of_memory_advice_offers_the_next_size_that_divides(qwen, monkeypatch, count, now, advised):
+    monkeypatch.setattr(oom.ranks, "world_size", lambda: count)
+    model, sharding = AutoModelForCausalLM.from_pretrained(qwen), ShardingConfig(expert_parallel=now)
+    words = oom.explain(torch.OutOfMemoryError(), sharding, None, model=model).split()
+    assert [word for word in words if "expert_parallel" in word] == [f"sharding.expert_parallel={advised}"] * bool(
+        advised
+    )
