@@ -79,19 +79,20 @@ class Case:
 
 
 LONG = {"context_parallel": 2, "activation_offload": True, "mlp_chunk_tokens": 50}
-# The first block under LoRA, the blocks that are not checkpointed, each number of chunks and a tower add a graph.
+# The first block under LoRA, the blocks that are not checkpointed and each number of chunks add a graph. A trained
+# tower adds two, since the size of the largest image is a constant until it first changes. A frozen one stays eager.
 RECIPES = {
     "offload": Case(1, {"cpu_offload": True}, ranks=2),
     "bf16, fewer checkpointed": Case(2, {"precision": "bf16", "checkpointed_blocks": 1}),
     "qlora": Case(3, {"quantize": "nf4", "checkpointed_blocks": 2}, lora=True),
     "long": Case(2, {"precision": "bf16", **LONG}, ranks=2),
     "dpo": Case(2, lora=True, data="pairs", tolerance=5e-2),
-    "vision": Case(2, data="images"),
-    "vision, lora, long": Case(3, {"context_parallel": 2}, lora=True, ranks=2, data="images"),
+    "vision": Case(3, data="images"),
+    "vision, lora, long": Case(2, {"context_parallel": 2}, lora=True, ranks=2, data="images"),
     "fp8": Case(1, {"fp8": True}, ranks=2, tolerance=1e-2),
     "fp8, tensor": Case(1, {"fp8": True, "tensor_parallel": 2}, ranks=2, tolerance=1e-2),
     "selective": Case(3, {"activation_checkpointing": "selective", "checkpointed_blocks": 2}, lora=True),
-    "vision, tensor": Case(2, {"tensor_parallel": 2, "reshard_after_forward": False}, ranks=2, data="images"),
+    "vision, tensor": Case(3, {"tensor_parallel": 2, "reshard_after_forward": False}, ranks=2, data="images"),
     "experts": Case(1, experts="qwen3_moe", tolerance=2e-2),
     "experts with sinks, lora": Case(3, lora=True, experts="gpt_oss", tolerance=2e-2),
     "expert groups": Case(3, {"precision": "bf16", "expert_parallel": 2}, ranks=2, experts="qwen3_moe", tolerance=2e-2),
@@ -159,8 +160,7 @@ def compare_with_eager(case, folder, backend, *, gpu=False):
         assert compiled[0] == pytest.approx(eager[0], rel=case.tolerance)
         # Inductor draws other dropout masks.
         assert compiled[1] == pytest.approx(eager[1], rel=10 * case.tolerance if backend else 0.15)
-        # Only flash attention reads the size of the largest image, which is a constant until it first changes.
-        assert counted == (case.graphs + (gpu and case.data == "images"), []), counted
+        assert counted == (case.graphs, []), counted
 
 
 @pytest.mark.slow
