@@ -69,8 +69,8 @@ def _attend_within_images(
 def _each_image(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float | None, dropout: float) -> Tensor:
     lengths, shared = bounds.diff().tolist(), k.shape[1] != q.shape[1]
     outputs = [
-        scaled_dot_product_attention(*image, dropout_p=dropout, scale=scale, enable_gqa=shared).transpose(1, 2)
-        for image in zip(*(tensor.split(lengths, dim=2) for tensor in (q, k, v)), strict=True)
+        scaled_dot_product_attention(query, key, value, None, dropout, scale=scale, enable_gqa=shared).transpose(1, 2)
+        for query, key, value in zip(*(tensor.split(lengths, dim=2) for tensor in (q, k, v)), strict=True)
     ]
     return torch.cat(outputs, dim=1)
 
