@@ -47,6 +47,7 @@ class Case:
     precision: str
     lora: bool = False
     more: tuple[str, ...] = ()
+    scale: int = 1
 
     def __str__(self):
         words = [self.model, "lora" if self.lora else "full", self.ranks, self.checkpointing, self.precision]
@@ -72,7 +73,8 @@ CASES = [
     Case("experts", 2, "none", "mixed", lora=True),
     Case("text", 4, "full", "mixed", more=("sharding.tensor_parallel=2",)),
     Case("text", 2, "none", "fp32", lora=True, more=("sharding.tensor_parallel=2",)),
-    Case("vision", 2, "selective", "mixed", more=("sharding.tensor_parallel=2",)),
+    # Each rank of a group decodes the whole step's pictures. Beside a narrower model, that would be the peak.
+    Case("vision", 2, "selective", "mixed", more=("sharding.tensor_parallel=2",), scale=3),
     Case("crowded", 4, "full", "mixed", more=("sharding.expert_parallel=4",)),
     Case("crowded", 4, "none", "fp32", lora=True, more=("sharding.expert_parallel=4",)),
     Case("crowded", 8, "full", "mixed", more=("sharding.expert_parallel=4", "sharding.mlp_chunk_tokens=256")),
@@ -169,7 +171,7 @@ def compare(cases):
 
 def _one(case):
     with tempfile.TemporaryDirectory() as folder:
-        recipe = write_recipe(Path(folder), case)
+        recipe = write_recipe(Path(folder), case, case.scale)
         return planned(recipe), measured(recipe)
 
 

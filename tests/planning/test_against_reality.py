@@ -11,19 +11,13 @@ from hf_fsdp2_trainer.planning.job import Job
 from tests.planning.reality import CASES, compare, planned, write_recipe
 from tests.ranks import run_ranks
 
-# The plan is a quarter too low on a CPU, as docs/planning.md says.
-MISSED = [case for case in CASES if case.model == "vision" and "sharding.tensor_parallel=2" in case.more]
-
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="the counter needs glibc and cc")
 @pytest.mark.parametrize(
     "cases",
     [
         pytest.param([CASES[1], CASES[8], CASES[13]], id="three"),
-        pytest.param([case for case in CASES if case not in MISSED], id="all", marks=pytest.mark.slow),
-        pytest.param(
-            MISSED, id="missed", marks=[pytest.mark.slow, pytest.mark.xfail(raises=AssertionError, strict=True)]
-        ),
+        pytest.param(CASES, id="all", marks=pytest.mark.slow),
     ],
 )
 def test_within_five_percent_on_cpu(cases):
