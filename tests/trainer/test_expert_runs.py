@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from peft import LoraConfig, PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq
 
 from hf_fsdp2_trainer import DataConfig, FSDP2Trainer, ShardingConfig, shard_model
 from hf_fsdp2_trainer.parallel import oom
@@ -19,7 +19,7 @@ from tests.parallel.test_expert import lora
 from tests.ranks import run_ranks
 from tests.trainer import test_drop_in, test_preference
 from tests.trainer.test_packed import EPS, RATE, ROWS, arguments
-from tests.trainer.test_tensor_runs import HELD_OUT, greedy_answers
+from tests.trainer.test_tensor_runs import HELD_OUT, assert_whole_run
 from tests.weights import test_quantised
 
 EXPERTS = {"num_experts": 4, "output_router_logits": False, "head_dim": 16}
@@ -49,24 +49,10 @@ def trainer_for(folder, out, adapter=None, generations=0, **sharding):
     ids=["full", "lora"],
 )
 def test_a_run_trains_evaluates_answers_and_exports(qwen, tmp_path, ranks, adapter, sharding):
-    def work():
-        trainer = trainer_for(qwen, tmp_path, adapter, generations=3, **sharding)
-        trainer.train()
-        trainer.save_model()
-        trainer.evaluate()
+    def make_trainer():
+        return trainer_for(qwen, tmp_path, adapter, generations=3, **sharding)
 
-    run_ranks(ranks, work)
-    *lines, evaluation = tiny.read_jsonl(tmp_path / "metrics.jsonl")
-    losses, norms, model = reference.train(qwen, ROWS, 6, RATE, lora=adapter, eps=EPS)
-    assert [line["loss"] for line in lines] == pytest.approx(losses, rel=1e-5)
-    assert [line["grad_norm"] for line in lines] == pytest.approx(norms, rel=1e-4)
-    result = AutoModelForCausalLM.from_pretrained(qwen if adapter else tmp_path)
-    result = PeftModel.from_pretrained(result, tmp_path) if adapter else result
-    torch.testing.assert_close(result.state_dict(), model.state_dict(), atol=5e-5, rtol=1e-4)
-    tokenizer = AutoTokenizer.from_pretrained(qwen)
-    wanted = reference.mean_loss(model, [reference.tokenise(tokenizer, row) for row in HELD_OUT])
-    assert evaluation["eval_loss"] == pytest.approx(wanted, rel=1e-5)
-    assert [each["answer"] for each in evaluation["eval_generations"]] == list(greedy_answers(model, tokenizer))
+    assert_whole_run(make_trainer, ranks, qwen, tmp_path, adapter)
 
 
 @pytest.mark.slow

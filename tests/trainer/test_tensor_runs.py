@@ -44,30 +44,36 @@ def greedy_answers(model, tokenizer):
         yield tokenizer.decode(written, skip_special_tokens=True)
 
 
+def assert_whole_run(make_trainer, ranks, base, folder, adapter):
+    """Its curve, result, evaluation and answers are those of the unsharded model."""
+
+    def work():
+        trainer = make_trainer()
+        trainer.train()
+        trainer.save_model()
+        trainer.evaluate()
+
+    run_ranks(ranks, work)
+    *lines, evaluation = tiny.read_jsonl(folder / "metrics.jsonl")
+    losses, norms, model = reference.train(base, ROWS, 6, RATE, lora=adapter, eps=EPS)
+    assert [line["loss"] for line in lines] == pytest.approx(losses, rel=1e-5)
+    assert [line["grad_norm"] for line in lines] == pytest.approx(norms, rel=1e-4)
+    result = AutoModelForCausalLM.from_pretrained(base if adapter else folder)
+    result = PeftModel.from_pretrained(result, folder) if adapter else result
+    torch.testing.assert_close(result.state_dict(), model.state_dict(), atol=5e-5, rtol=1e-4)
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    wanted = reference.mean_loss(model, [reference.tokenise(tokenizer, row) for row in HELD_OUT])
+    assert evaluation["eval_loss"] == pytest.approx(wanted, rel=1e-5)
+    assert [each["answer"] for each in evaluation["eval_generations"]] == list(greedy_answers(model, tokenizer))
+
+
 @pytest.mark.parametrize(
     ("ranks", "adapter"),
     [(2, None), pytest.param(4, lora(target_modules=LINEARS), marks=pytest.mark.slow)],
     ids=["full", "lora"],
 )
 def test_a_run_trains_evaluates_answers_and_exports(llama, tmp_path, ranks, adapter):
-    def work():
-        trainer = trainer_for(llama, tmp_path, adapter, generations=3)
-        trainer.train()
-        trainer.save_model()
-        trainer.evaluate()
-
-    run_ranks(ranks, work)
-    *lines, evaluation = tiny.read_jsonl(tmp_path / "metrics.jsonl")
-    losses, norms, model = reference.train(llama, ROWS, 6, RATE, lora=adapter, eps=EPS)
-    assert [line["loss"] for line in lines] == pytest.approx(losses, rel=1e-5)
-    assert [line["grad_norm"] for line in lines] == pytest.approx(norms, rel=1e-4)
-    result = AutoModelForCausalLM.from_pretrained(llama if adapter else tmp_path)
-    result = PeftModel.from_pretrained(result, tmp_path) if adapter else result
-    torch.testing.assert_close(result.state_dict(), model.state_dict(), atol=5e-5, rtol=1e-4)
-    tokenizer = AutoTokenizer.from_pretrained(llama)
-    wanted = reference.mean_loss(model, [reference.tokenise(tokenizer, row) for row in HELD_OUT])
-    assert evaluation["eval_loss"] == pytest.approx(wanted, rel=1e-5)
-    assert [each["answer"] for each in evaluation["eval_generations"]] == list(greedy_answers(model, tokenizer))
+    assert_whole_run(lambda: trainer_for(llama, tmp_path, adapter, generations=3), ranks, llama, tmp_path, adapter)
 
 
 @pytest.mark.slow
