@@ -15,7 +15,6 @@ import os
 import statistics
 import sys
 import tempfile
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,8 +29,6 @@ import torch
 import transformers
 from transformers.utils import is_flash_attn_2_available
 
-from hf_fsdp2_trainer.runtime import devices
-from tests.parts import part
 from tests.ranks import Ranks
 
 PEERS = {"Trainer": contestants.stock, "SFTTrainer": contestants.sft}
@@ -48,7 +45,9 @@ def parse():
     parser.add_argument("--images", action="store_true", help="made-up pictures of six sizes, on a random Qwen2-VL")
     parser.add_argument("--tuning", nargs="+", default=["full"], choices=["full", "lora"])
     parser.add_argument("--recompute", nargs="+", default=["off"], choices=["off", "on"])
-    parser.add_argument("--bf16", action="store_true", help="mixed precision on CPU too; fast only with AMX")
+    parser.add_argument(
+        "--bf16", action="store_true", help="mixed precision on CPU too; needs bf16 instructions to be fast"
+    )
     parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=list(PEERS))
     parser.add_argument("--compile", action="store_true", help="also time us with sharding.compile")
     parser.add_argument("--model", default=speed_work.SMALL_MODEL)
@@ -93,23 +92,6 @@ def remembered(options, key, work):
     return result
 
 
-def multiply_rate(options):
-    """Operations a second in a large matrix product, summed over ranks that all work at once."""
-
-    def work():
-        device = devices.start()
-        size, dtype = 8192 if options.gpu else 2048, torch.bfloat16 if options.bf16 else torch.float32
-        matrix, times = torch.randn(size, size, dtype=dtype, device=device), []
-        for _ in range(8):
-            start = time.perf_counter()
-            matrix @ matrix
-            devices.synchronize(device)
-            times.append(time.perf_counter() - start)
-        return 2 * size**3 / statistics.median(times)
-
-    return sum(on_ranks(options, work))
-
-
 class Race:
     """All trainers on one case."""
 
@@ -122,16 +104,15 @@ class Race:
     def remembered(self, key, work):
         return remembered(self.options, (*self.key, *key), work)
 
-    def counts(self):
-        """Real tokens in the timed steps, and the operations that they need with no padding or checkpointing."""
+    def tokens(self):
+        """Real tokens in the timed steps."""
 
         def work():
-            tokens = max(self.options.micro_batch_tokens)
-            trainer = contestants.our_trainer(self.case, tokens, contestants.Clock(), _load_late=True)
-            steps = list(trainer.get_train_dataloader())[1:]
-            return sum(step.tokens for step in steps), sum(map(part(trainer, "feed").flops_of, steps))
+            size = max(self.options.micro_batch_tokens)
+            trainer = contestants.our_trainer(self.case, size, contestants.Clock(), _load_late=True)
+            return sum(step.tokens for step in list(trainer.get_train_dataloader())[1:])
 
-        return self.remembered(["counts"], lambda: on_ranks(self.options, work)[0])
+        return self.remembered(["tokens"], lambda: on_ranks(self.options, work)[0])
 
     def run(self, name, contestant, setting, number=None):
         """None if the run fails or its numbers are not those of the first such run, which is ours."""
@@ -194,9 +175,9 @@ class Race:
 
 def report(options, case):
     race = Race(options, case)
-    tokens, flops = race.counts()
-    rate = race.remembered(["rate"], lambda: multiply_rate(options))
+    tokens = race.tokens()
     label = f"{case.work.name} ({case.work.batch_size}), {'LoRA' if case.lora else 'full'}"
+    label += ", recomputed" * case.recompute
     if options.architecture:
         label += f", {Path(options.architecture).name}"
     for name, (setting, runs) in race.results().items():
@@ -207,19 +188,13 @@ def report(options, case):
         speeds = [tokens / run["seconds"] for run in runs]
         speed, peak = statistics.median(speeds), max(run["peak"] for run in runs) / 2**30
         spread = f" ({min(speeds):,.0f} to {max(speeds):,.0f})" * (len(runs) > 1)
-        print(
-            f"| {label}{', recomputed' * case.recompute} | {name} | {setting[0]} {kind} "
-            f"| {speed:,.0f}{spread} "
-            f"| {peak:.1f} | {speed * flops / tokens / rate:.0%} of {rate / 1e9:,.0f} |",
-            flush=True,
-        )
+        print(f"| {label} | {name} | {setting[0]} {kind} | {speed:,.0f}{spread} | {peak:.1f} |", flush=True)
 
 
 def main():
     options = parse()
     transformers.logging.disable_progress_bar()
-    print("| Work (batch) | Trainer | Micro-batch | Tokens/s (range) | Peak GiB | Share of GFLOP/s |")
-    print("|---" * 6 + "|")
+    print("| Work (batch) | Trainer | Micro-batch | Tokens/s (range) | Peak GiB |\n|---|---|---|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         options.runs = options.runs or Path(folder, "runs.jsonl")
         model = options.model
