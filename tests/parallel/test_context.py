@@ -191,6 +191,7 @@ def test_a_sum_over_the_group_has_the_gradient_of_one_loss():
         devices.start()
         context, own = ContextGroup.of(2), torch.tensor([1.0 + dist.get_rank()], requires_grad=True)
         (context.sum(own).square() / context.size).backward()
+        dist.barrier()  # rank 0 holds the store, through which the other group may still be connecting
         return own.grad.item()
 
     assert run_ranks(4, work) == [2 * 3, 2 * 3, 2 * 7, 2 * 7]
