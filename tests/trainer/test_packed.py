@@ -110,7 +110,7 @@ def test_each_sharding_setting_gives_the_reference_run(llama, tmp_path, ranks, s
         ("gemma3_text", {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}, None),
         ("granite", {"logits_scaling": 3.0}, None),
         ("mixtral", {"num_local_experts": 4}, None),
-        ("phimoe", {"num_local_experts": 2, "sliding_window": 16}, None),
+        ("phimoe", {"num_local_experts": 2, "sliding_window": 16, "router_jitter_noise": 0.0}, None),  # or it draws
         ("mamba", {"state_size": 4}, None),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "its rotary frequencies depend"),
     ],
