@@ -155,7 +155,7 @@ def test_a_pair_counts_as_the_mean_of_its_two_sequences(tmp_path, packed):
 )
 def test_compiled_blocks_give_the_same_in_one_graph(tmp_path, family, backend, options):
     folder = save_model(tmp_path / "base", family)
-    if family == "qwen3_5_moe_text":  # our chunks are shorter than the stock layer's, so the decays round otherwise
+    if family == "qwen3_5_moe_text":  # its decays are summed in another order, and the stock layer rounds as much
         options = options | {"tolerance": 1e-4}
 
     def work():

@@ -90,7 +90,7 @@ def assert_close(line, wanted, prefix="", tolerance=1e-5):
     assert line[f"{prefix}rewards/accuracies"] == pytest.approx(wanted["rewards/accuracies"])
 
 
-def check(folder, out, objective, rows=ROWS, *, model=None, frozen=None, **options):
+def check(folder, out, objective, rows=ROWS, *, model=None, frozen=None, tolerance=1e-5, **options):
     """Every step's loss, metrics and gradients are the plain loop's at the same weights. Collective."""
     seen = Steps()
     trainer = trainer_for(folder, out, objective, rows, callbacks=[seen], **options)
@@ -112,7 +112,7 @@ def check(folder, out, objective, rows=ROWS, *, model=None, frozen=None, **optio
             wanted = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
             assert wanted.keys() <= grads.keys()
             error = torch.nn.utils.get_total_norm([grad.cpu() - wanted.get(name, 0) for name, grad in grads.items()])
-            assert error <= 1e-5 * torch.nn.utils.get_total_norm(wanted.values()), objective
+            assert error <= tolerance * torch.nn.utils.get_total_norm(wanted.values()), objective
         assert lines_of(trainer)[-1]["rewards/margins"] != 0
     return trainer
 
@@ -232,7 +232,9 @@ def test_a_model_that_cannot_be_packed(tmp_path, capfd, family):
 def test_a_shared_prompt_in_layers_that_need_whole_examples(tmp_path, capfd, family):
     folder = architectures.save(tmp_path / "model", family)
     frozen, model = (AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager") for _ in range(2))
-    run_ranks(2, lambda: check(folder, tmp_path / "out", DPO, ROWS[:5], model=model, frozen=frozen) and None)
+    # Here the stock Qwen3.5 in fp32 is itself 8e-5 from its gradients in fp64, and we sum in another order.
+    options = {"model": model, "frozen": frozen, "tolerance": 5e-5 if family == "qwen3_5_text" else 1e-5}
+    run_ranks(2, lambda: check(folder, tmp_path / "out", DPO, ROWS[:5], **options) and None)
     assert "not packed" not in capfd.readouterr().err
 
 
