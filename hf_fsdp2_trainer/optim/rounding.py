@@ -70,7 +70,7 @@ def decode_root(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
 def encode_root(codes: torch.Tensor, scales: torch.Tensor, root: torch.Tensor, draws: torch.Tensor) -> None:
     """Codes are square roots again, which spans 65,025 to 1 within a block. None is 0: we divide by them."""
     blocks = to_blocks(root)
-    torch.div(blocks.amax(-1).clamp_(min=_TINY), 255**2, out=scales)
+    scales.copy_(blocks.amax(-1).clamp_(min=_TINY).div_(255**2))
     levels = from_blocks((blocks / scales[..., None]).sqrt_(), codes.shape[1])
     codes.copy_(levels.add_(draws, alpha=2**-16).clamp_(1, 255))
 
@@ -83,6 +83,6 @@ def decode_ratio(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
 def encode_ratio(codes: torch.Tensor, scales: torch.Tensor, ratio: torch.Tensor, draws: torch.Tensor) -> None:
     """The ratio is of one size for all elements, whatever their gradients, so even steps suit it."""
     blocks = to_blocks(ratio)
-    torch.div(blocks.abs().amax(-1).clamp_(min=_TINY), 127, out=scales)
+    scales.copy_(blocks.abs().amax(-1).clamp_(min=_TINY).div_(127))
     levels = from_blocks(blocks / scales[..., None], codes.shape[1])
     codes.copy_(levels.add_(draws, alpha=2**-16).floor_().clamp_(-127, 127))

@@ -1,6 +1,7 @@
 """AdamW's arithmetic on some rows of a weight. The same source runs eagerly and compiled, on any device."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -72,7 +73,20 @@ def fused_update(
     most = _FUSED_HOST_PIECE if weight.device.type == "cpu" else _FUSED_DEVICE_PIECE
     count = min(-(-weight.numel() // most), len(weight))
     for where, *parts in zip(*(each.tensor_split(count) for each in (places, weight, grad, *states)), strict=True):
-        _compiled(dict(zip(names, map(any_size, parts), strict=True)), any_size(where), table, factors)
+        for piece, starts in _with_equal_blocks(dict(zip(names, parts, strict=True)), where):
+            _compiled({name: any_size(each) for name, each in piece.items()}, any_size(starts), table, factors)
+
+
+def _with_equal_blocks(piece: Tensors, places: torch.Tensor) -> Iterator[tuple[Tensors, torch.Tensor]]:
+    """A row's shorter last block goes apart, since Inductor's CPU code would skip it (pytorch#195582)."""
+    columns = piece["weight"].shape[1]
+    last = columns % rounding.block_width(columns)
+    if not last or "root_codes" not in piece:
+        yield piece, places
+        return
+    cuts = {name: -1 if name.endswith("_scales") else -last for name in piece}
+    yield {name: each[:, : cuts[name]] for name, each in piece.items()}, places
+    yield {name: each[:, cuts[name] :] for name, each in piece.items()}, places + (columns - last)
 
 
 def read_moments(piece: Tensors) -> tuple[torch.Tensor, torch.Tensor]:

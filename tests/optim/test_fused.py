@@ -51,7 +51,7 @@ def test_the_fused_path_gives_each_element_its_draws_on_any_placement(monkeypatc
     monkeypatch.setattr(adamw, "_on_device", lambda factors, device: torch.tensor(factors, dtype=torch.float64))
     monkeypatch.setattr(update, "_FUSED_HOST_PIECE", 3000)
     by_rows = [Replicate(), Shard(0)]
-    cases = [(shape, by_rows) for shape in [(37, 307), (37, 300), (1, 4096), (5,), (9, 7)]]
+    cases = [(shape, by_rows) for shape in [(37, 307), (9, 769), (37, 300), (1, 4096), (5,), (9, 7)]]
     cases += [((8, 1024), [Shard(0), Shard(1)]), ((8, 1024), [_StridedShard(0, split_factor=2), Shard(0)])]
     cases += [((3, 5, 512), [Shard(1), Shard(2)]), ((5, 11), [Shard(1), Shard(0)])]
     cases += [((7, 768), [Shard(0), Shard(1)]), ((65, 64), [Shard(1), Shard(1)])]  # cut inside a block
@@ -104,14 +104,21 @@ def test_one_graph_serves_all_shapes_and_rates_with_the_eager_numbers(backend):
 @pytest.mark.parametrize("device", DEVICES)
 def test_every_kind_of_state_compiles(device):
     def work():
-        for shape in [(37, 512), (37, 307), (300,), (500,)]:
+        for shape in [(37, 512), (300,), (500,)]:
             assert_follows_eager(shape, torch.bfloat16, device)
         for shape in [(37, 512), (50, 256)]:
             assert_follows_eager(shape, torch.bfloat16, device, eight_bit=False)
         assert_follows_eager((37, 512), torch.float32, device)
         return graphs()
 
-    assert run_ranks(0, work, gpu=device == "cuda") == [5]
+    assert run_ranks(0, work, gpu=device == "cuda") == [4]
+
+
+@needs_compiler
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_shorter_last_block_is_updated_too(device):
+    """No block's width divides that of SigLIP's MLP. Only a built kernel shows a loop that ends early."""
+    run_ranks(0, lambda: assert_follows_eager((5, 4304), torch.bfloat16, device), gpu=device == "cuda")
 
 
 @needs_compiler
