@@ -17,7 +17,7 @@ import time
 import traceback
 from pathlib import Path
 
-import dill
+import cloudpickle
 import peft.peft_model  # noqa: F401  (imported once here, not once in each rank)
 import torch.distributed.fsdp
 import transformers.trainer  # noqa: F401
@@ -74,8 +74,7 @@ class Ranks:
         self.folder = tempfile.TemporaryDirectory()
         port, start = free_port(), _fork
         if gpu or torch.cuda.is_initialized():
-            # With `recurse`, the globals that it uses go along: those of `__main__`, and pytest's for `assert`.
-            Path(self.folder.name, "work").write_bytes(dill.dumps(work, recurse=True))
+            Path(self.folder.name, "work").write_bytes(cloudpickle.dumps(work))
             work, start = f"{self.folder.name}/work", _spawn
         sys.stdout.flush()
         sys.stderr.flush()
@@ -125,4 +124,4 @@ def run_ranks(count, work, **options):
 
 
 if __name__ == "__main__":
-    _be_rank(lambda: dill.loads(Path(sys.argv[1]).read_bytes())(), sys.argv[2])
+    _be_rank(lambda: pickle.loads(Path(sys.argv[1]).read_bytes())(), sys.argv[2])
