@@ -78,6 +78,7 @@ _OWN = {
     "dory": {"n_input_layers": 0, "n_output_layers": 1, "initializer_range": 0.18},
     "dots1": _MIXED | {"n_shared_experts": 1},
     "dots3_note_text": {f"swa_{key}": value for key, value in _LATENT.items()},
+    "flint": _MIXED | {"mlp_only_layers": [1]},
     "gemma3n_text": _SHARED_KEYS | {"intermediate_size": 48, "activation_sparsity_pattern": [0.95, 0.0] * 2},
     "gemma4_text": _SHARED_KEYS | {"global_head_dim": 16, "enable_moe_block": True, "top_k_experts": 3},
     "gemma4_unified_text": _SHARED_KEYS | {"global_head_dim": 16},

@@ -11,10 +11,13 @@ from transformers.models.auto.configuration_auto import model_type_to_module_nam
 
 from hf_fsdp2_trainer import ShardingConfig, shard_model
 from hf_fsdp2_trainer.models.experts import expert_layers, experts_per_token
-from tests import architectures, reference, sweep, tiny
+from tests import architectures, reference, sweep
 from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.slow
+
+# Doge has a formula of its own. Qwen4's language models are tested by their own types.
+REFUSED = {"doge": "output_router_logits", "qwen4_exp": "is a vision model", "qwen4_moe": "is a vision model"}
 
 
 def whose_source_has(text):
@@ -31,20 +34,18 @@ def test_the_experts_that_a_token_uses_are_known(name):
         layer.module.register_forward_pre_hook(lambda _, args, path=path: seen.update({path: args[1].shape[1]}))
     with torch.no_grad():
         model(input_ids=torch.arange(8)[None], use_cache=False)
-    if not seen:
-        pytest.skip("its tiny model runs no experts")
+    assert seen, "its tiny model runs no experts"
     assert {path: experts_per_token(model, path) for path in seen} == seen
 
 
 @pytest.mark.parametrize("name", whose_source_has("def load_balancing_loss_func"))
 def test_the_balancing_loss_is_the_stock_one_on_each_example(tmp_path, name):
-    model = architectures.tiny_model(name)
-    model.config.get_text_config().update({"output_router_logits": True, "router_aux_loss_coef": 0.5})
-    model.save_pretrained(tmp_path)
-    tiny.byte_tokenizer().save_pretrained(tmp_path)
+    config = transformers.AutoConfig.from_pretrained(architectures.save(tmp_path, name))
+    config.get_text_config().update({"output_router_logits": True, "router_aux_loss_coef": 0.5})
+    config.save_pretrained(tmp_path)
 
     def work():
-        stock = type(model).from_pretrained(tmp_path, attn_implementation="eager").train()
+        stock = architectures.stock_class(config).from_pretrained(tmp_path, attn_implementation="eager").train()
         loss = reference.mean_loss(stock, sweep.EXAMPLES, backward=True)
         for ids in (torch.tensor([ids]) for ids, _ in sweep.EXAMPLES):
             without, whole = (
@@ -56,8 +57,9 @@ def test_the_balancing_loss_is_the_stock_one_on_each_example(tmp_path, name):
         gradients = {key: weight.grad for key, weight in stock.named_parameters() if weight.grad is not None}
         return sweep.compare(tmp_path, (loss, gradients))
 
-    if name == "doge":  # a formula of its own
-        assert run_ranks(1, lambda: sweep.compare(tmp_path, None))[0].status == "refused"
+    if name in REFUSED:
+        (outcome,) = run_ranks(1, lambda: sweep.compare(tmp_path, None))
+        assert outcome.status == "refused" and REFUSED[name] in outcome.detail, outcome
     else:
         (outcome,) = run_ranks(1, work)
         assert outcome.status in ("packed", "unpacked"), outcome
@@ -66,8 +68,6 @@ def test_the_balancing_loss_is_the_stock_one_on_each_example(tmp_path, name):
 @pytest.mark.parametrize("name", [*whose_source_has("@use_experts_implementation"), "llama4_text"])
 def test_divided_experts_give_the_stock_gradients(name):
     stock, batches = architectures.tiny_model(name), [torch.arange(3, 11)[None], torch.arange(20, 25)[None]]
-    if not (layers := expert_layers(stock)) or any(layer.count % 2 for layer in layers.values()):
-        pytest.skip("its tiny model has no even number of experts")
 
     def work():
         sharding = ShardingConfig(expert_parallel=2, activation_checkpointing="none")
