@@ -116,6 +116,8 @@ def test_any_layout(tmp_path, ranks):
         family, size = draw.choice(list(FAMILIES)), draw.choice([each for each in (2, 3, 4) if ranks % each == 0])
         keys = size * draw.choice([1, 2])
         shape = {"num_key_value_heads": keys, "num_attention_heads": keys * draw.choice([1, 3])}
+        # Any of those counts divides this width. With larger weights, the stock model itself rounds by over 1e-5.
+        shape |= {"hidden_size": 72, "initializer_range": 0.05}
         settings = {
             "tensor_parallel": size,
             "context_parallel": draw.choice([1, ranks // size]),
@@ -147,7 +149,8 @@ def test_other_families(tmp_path):
         "deepseek_v3": EXPERTS | latent | routed | {"num_key_value_heads": 8},
     }
     folders = [save(tmp_path / family, family, **changes) for family, changes in families.items()]
-    towers = [tiny_vision.save_vision_model(tmp_path / name, name) for name in tiny_vision.FAMILIES[1:]]
+    keys = {"num_key_value_heads": 2}
+    towers = [tiny_vision.save_vision_model(tmp_path / name, name, text=keys) for name in tiny_vision.FAMILIES[1:]]
     steps = [[row for name, row in tiny_vision.mixed_rows(tmp_path).items() if name not in ("video", "both")]]
 
     def work():
