@@ -53,13 +53,13 @@ def test_a_group_that_does_not_divide_the_gpus_is_refused():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("memory", "chosen"),
-    [("9GiB", {"mlp_chunk_tokens"}), ("5.7GiB", {"mlp_chunk_tokens", "context_parallel"})],
+    [("9GiB", {"mlp_chunk_tokens"}), ("5.7GiB", {"mlp_chunk_tokens", "tensor_parallel"})],
 )
 def test_fit_chooses_chunks_and_then_groups(long, memory, chosen):
     found = plan_json(*long, f"hardware.memory={memory}", "--fit")
     names = {setting.split("=")[0].split(".")[1] for setting in found["overrides"]}
     assert (found["fits"], found["changes_numbers"]) == (True, [])
-    assert names & {"mlp_chunk_tokens", "context_parallel"} == chosen
+    assert names & {"mlp_chunk_tokens", "context_parallel", "tensor_parallel"} == chosen
     assert plan_json(*long, f"hardware.memory={memory}", *found["overrides"])["peak_bytes"] == found["peak_bytes"]
 
 
