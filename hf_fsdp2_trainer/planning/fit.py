@@ -188,8 +188,12 @@ class Search:
         chosen = dict.fromkeys(self._splits, 1)
         best = self._fastest_in(storage | self._plain)
         for key in self._splits:
-            for sizes in [chosen | {key: size} for size in self._sizes_to_search(storage, chosen, key, best)]:
-                other = self._fastest_in(storage | self._in_layout(sizes))
+            for size in self._sizes_to_search(storage, chosen, key, best):
+                sizes = chosen | {key: size}
+                if best and size != self.job.value(key) and (promising := self._split(best, key, size)).fits:
+                    other: Plan | None = self._faster(promising)
+                else:
+                    other = self._fastest_in(storage | self._in_layout(sizes))
                 if other and (best is None or other.speed().step_seconds < _WORTH_IT * best.speed().step_seconds):
                     best, chosen = other, sizes
         return best
@@ -232,6 +236,10 @@ class Search:
             groups = [sharding.replicas * storage[key] for key in self._splits]
             divides = gpus % math.lcm(*groups, sharding.context_parallel * storage[_TENSOR]) == 0
             best = own if divides and (own := self._try(storage)).fits else self._plainest(storage, lean)
+        return self._faster(best)
+
+    def _faster(self, best: Plan) -> Plan:
+        """From a plan that fits."""
         # With larger micro-batches a step may no longer wait, and then gains from less checkpointing after all.
         stages = (self._activation_options, self._token_options, self._activation_options, self._traffic_options)
         for options in (self._group_options, *stages):

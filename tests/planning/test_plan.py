@@ -121,7 +121,8 @@ def test_fit_cures_activations():
     code, out, _ = plan(*NO_RECOMPUTATION, "--fit", "--json")
     fixed = json.loads(out)
     assert (code, fixed["fits"], fixed["changes_numbers"]) == (0, True, [])
-    assert "sharding.context_parallel=8" in fixed["overrides"]  # the batch has no work for 128 GPUs apart
+    # The batch has no work for 128 GPUs apart. The recipe for them was tuned to the same layout.
+    assert {"sharding.tensor_parallel=8", "sharding.reshard_after_forward=false"} <= set(fixed["overrides"])
     busy = plan_json(*NO_RECOMPUTATION, "data.batch_tokens=500000", "--fit")
     assert {setting.split("=")[0] for setting in busy["overrides"]} == {
         "sharding.activation_checkpointing",
